@@ -8,7 +8,8 @@ from farm.signature import Signature
 from farm.targets import Target
 
 # Raise it with every change that makes the converter or the planner give another engine.
-CONVERTER_VERSION = 1
+CONVERTER_VERSION = 2
+_FIRST_WITH_TF32 = 80
 
 Precision = Literal["model", "fp32", "fp16", "bf16"]  # "model" keeps the model's own types
 VerifyMode = Literal["auto", "require", "off"]
@@ -73,6 +74,13 @@ class BuildSpec(Record):
     @property
     def parsed_target(self) -> Target:
         return Target.parse(self.target)
+
+    @property
+    def splits_products(self) -> bool:
+        """TensorRT-RTX uses TF32 whatever it is told, so there the converter has to see to `--no-tf32`."""
+        target = self.parsed_target
+        has_tf32 = (target.capability or _FIRST_WITH_TF32) >= _FIRST_WITH_TF32
+        return target.flavour == "rtx" and has_tf32 and not self.builder.tf32
 
     @property
     def expected_memory(self) -> int:

@@ -89,7 +89,8 @@ class _FarmHost(Host):
         self._call("begin", stage)
 
     def conversion(self, make: Callable[[], Conversion]) -> Conversion:
-        key = digest_of(self._graph_key, self._task.spec.shapes, self._task.spec.samples)
+        spec = self._task.spec
+        key = digest_of(self._graph_key, spec.shapes, spec.samples, spec.splits_products)
         return self._shared(key, make, Conversion, "conversion")
 
     def imported(self, make: Callable[[], Imported]) -> Imported:

@@ -149,6 +149,12 @@ def test_a_model_is_converted_once_for_all_its_targets(farm, tmp_path):
     assert len(converted) == 1
 
 
+def test_no_tf32_does_not_take_the_conversion_of_a_build_with_it(farm, tmp_path):
+    model = write_model(tmp_path / "m.onnx")
+    repairs = [{repair.name for repair in built(farm, model, tf32=tf32).repairs} for tf32 in (True, False)]
+    assert ["full-products" in names for names in repairs] == [False, True]
+
+
 def test_commands_that_start_at_once_on_a_new_home_cause_one_build(tmp_path):
     case = CORPUS / "external-data"
     command = [sys.executable, "-m", "farm", "submit", case / "model.onnx", "--dim", "n=1:2:4"]

@@ -2,10 +2,11 @@
 
 import pytest
 
-from farm.spec import GraphOptions
+from farm.spec import BuilderOptions, GraphOptions
 from farm.workers.pipeline import run_pipeline
 from tests.support.fused_examples import FUSED
 from tests.support.precision_examples import OVERFLOWING, SCAN, SENSITIVE
+from tests.support.product_examples import PRODUCTS
 from tests.support.quantized_examples import EXACT, ROUNDED, TIES
 from tests.support.tasks import corpus_task
 
@@ -31,6 +32,13 @@ def test_half_precision_norm_does_not_overflow(tmp_path):
 def test_a_dynamically_quantized_model_runs_in_fp16(tmp_path):
     options = GraphOptions(precision="fp16")
     assert_verified(corpus_task(tmp_path, "dynamic-quantize-matmul-integer", graph=options))
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_no_tf32_gives_fp32s_accuracy(name, tmp_path):
+    found = run_pipeline(PRODUCTS[name].task(tmp_path, builder=BuilderOptions(tf32=False))).verification
+    assert (found.level, found.outcome) == ("engine", "passed"), found.reason
+    assert found.outputs[0].max_rel_error < 5e-5  # with TF32 it is about 1e-3
 
 
 @pytest.mark.parametrize("name", TIES)

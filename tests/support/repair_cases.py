@@ -104,9 +104,14 @@ CASES = {
         {"x": ("float64", "n", 4)},
     ),
     "integer-matmul": RepairCase(
-        "integers-as-floats",
+        "integer-products",
         "(int64[n,2] x) => (int64[n,2] y) <int64[2,2] w = {1, -2, 3, 4}> { y = MatMul(x, w) }",
-        {"x": (range(-99, 99), "n", 2)},
+        {"x": (range(-500_000, 500_000, 37), "n", 2)},
+    ),
+    "integer-matmul-beyond-tf32": RepairCase(
+        "integer-products",
+        "(int64[n,16] x, int64[16,16] w) => (int64[n,16] y) { y = MatMul(x, w) }",
+        {"x": (range(-30, 30), "n", 16), "w": (range(-9_000, 9_000), 16, 16)},
     ),
     "sequence-edits": RepairCase(
         "sequences",

@@ -31,6 +31,7 @@ from farm.workers.convert.passes import (
     types,
 )
 from farm.workers.convert.precision import apply_precision
+from farm.workers.convert.precision.full_products import multiply_integers, split_products
 from farm.workers.convert.rewriting import Pass
 from farm.workers.task import BuildTask, Conversion
 
@@ -74,7 +75,7 @@ STAGES: Sequence[Sequence[Pass]] = (
         one_dimensional.resize_in_two_dimensions,
     ),
     (types.widen_types,),
-    (folding.fold_what_must_be_constant, types.integers_as_floats),
+    (folding.fold_what_must_be_constant, multiply_integers, types.integers_as_floats),
     (data_sizes.read_float_inputs_as_data,),
     (functions.inline_refused_operators,),
     (inputs.pin_dimensions,),
@@ -128,6 +129,7 @@ def repair(context: Context) -> None:
     context.has_final_precision = True
     if context.edits != edits or not was_final:
         _settle(context)
+    split_products(context)
     is_cured = was_refused and not context.complaints()
     if context.upgraded_from and (is_cured or len(context.repairs) > asked_for):
         context.record("opset", f"the opset is raised from {context.upgraded_from} to {context.opset}")

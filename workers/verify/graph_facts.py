@@ -27,6 +27,7 @@ _SELECTING = {"NonZero", "NonMaxSuppression", "Compress", "Unique"}
 _STEPS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Floor", "Ceil", "Round", "Sign"}
 _STEPS |= {"Hardmax", "Mod", "ThresholdedRelu", "Shrink", "QuantizeLinear"} | _RANKING | _SELECTING
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "Einsum", "Attention", "LSTM", "GRU", "RNN", "DFT", "STFT", "Linear")
+HIDDEN_PRODUCTS = ("RNN", "GRU", "LSTM", "STFT")  # TensorRT makes their products, so none can be split
 _QUANTIZED = ("Quantize", "QLinear", "Integer", "NBits", "QAttention", "QGemm")
 _NEED_POSITIVE = {("Log", 0), ("Sqrt", 0), ("Pow", 0), ("Reciprocal", 0), ("Div", 1), ("Mod", 1)}
 _NEED_POSITIVE |= {("Range", 2), ("Resize", 2), ("TopK", 1), ("Loop", 0), ("Tile", 1)}
@@ -79,6 +80,10 @@ class GraphFacts:
     def has_products(self) -> bool:
         """Whether there is anything that a GPU would compute in TF32."""
         return any(part in operator for operator in self._operators for part in _PRODUCTS)
+
+    @property
+    def has_hidden_products(self) -> bool:
+        return not self._operators.isdisjoint(HIDDEN_PRODUCTS)
 
     @cached_property
     def element_types(self) -> set[int]:

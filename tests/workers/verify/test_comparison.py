@@ -9,6 +9,9 @@ from tests.support.tasks import make_task
 
 PLAIN = "(float[n] x) => (float[n] y) { y = Neg(x) }"
 PRODUCT = "(float[n] x) => (float y) { y = MatMul(x, x) }"
+RECURRENT = (
+    "(float[n, 1, 8] x, float[1, 8, 8] w) => (float[n, 1, 1, 8] y) { y = RNN<hidden_size = 8>(x, w, w) }"
+)
 QUANTIZED = "(float[n] x, float s) => (uint8[n] y) { y = QuantizeLinear(x, s) }"
 THRESHOLD = "(float[n] x, float t) => (bool[n] y) { y = Greater(x, t) }"
 VALUES = np.random.default_rng(0).standard_normal(1000, np.float32)
@@ -44,6 +47,8 @@ def test_the_least_precise_arithmetic_sets_the_tolerance(start):
         ("tf32", start(PRODUCT)),
         ("fp32", start(PRODUCT, "graph")),
         ("fp32", start(PRODUCT, builder=BuilderOptions(tf32=False))),
+        ("tf32", start(RECURRENT, builder=BuilderOptions(tf32=False))),
+        ("fp32", start(RECURRENT, builder=BuilderOptions(tf32=False), target="trt:sm89")),
         ("fp16", start(graph=PLAIN.replace("float", "float16"))),
         ("bf16", start(PLAIN.replace("float", "bfloat16"))),
         ("quantized", start(QUANTIZED)),

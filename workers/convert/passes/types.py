@@ -288,7 +288,7 @@ def _quantized_values(context: Context) -> set[ir.Value]:
 
 
 @rewrite(
-    *("Relu", "MaxPool", "Resize", "MatMul", "Gemm", "Einsum", "PRelu", "Shrink", "Erf"),
+    *("Relu", "MaxPool", "Resize", "Einsum", "PRelu", "Shrink", "Erf"),
     name="integers-as-floats",
     description="a layer that takes only floats computes on integers as float32",
     assumption="its integers stay within 2**24, where float32 is exact",
