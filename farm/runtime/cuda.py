@@ -24,11 +24,15 @@ def call(function: Any, *arguments: Any) -> Any:
     """What a driver function returns beside its status."""
     result = function(*arguments)
     if result[0]:
-        message = f"{function.__name__} failed: {_describe(result[0])}"
-        if result[0] == _Status.CUDA_ERROR_OUT_OF_MEMORY:
-            raise GpuMemoryError(message, "free some GPU memory, or build with a smaller max shape")
-        raise ExecutionError(message, "after a fault inside a kernel, the process must be restarted")
+        raise _failure(function, result[0])
     return result[-1]
+
+
+def _failure(function: Any, status: Any) -> ExecutionError:
+    message = f"{function.__name__} failed: {_describe(status)}"
+    if status == _Status.CUDA_ERROR_OUT_OF_MEMORY:
+        return GpuMemoryError(message, "free some GPU memory, or build with a smaller max shape")
+    return ExecutionError(message, "after a fault inside a kernel, the process must be restarted")
 
 
 def _describe(status: Any) -> str:
@@ -121,6 +125,11 @@ class Stream:
 
     def follow(self, other: int) -> None:
         """Hold later work here until all that is now on another stream is done."""
+        (status,) = driver.cuStreamQuery(other)
+        if not status:  # it is idle, and asking costs less than an event
+            return
+        if status != _Status.CUDA_ERROR_NOT_READY:
+            raise _failure(driver.cuStreamQuery, status)
         call(driver.cuEventRecord, self._event, other)
         call(driver.cuStreamWaitEvent, self._stream, self._event, 0)
 

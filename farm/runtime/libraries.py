@@ -74,7 +74,8 @@ class Torch:
         return array.to(self._dtype(dtype))
 
     def order(self) -> None:
-        self._stream.follow(self._torch.cuda.current_stream(self._index).cuda_stream)
+        # As Triton does. The public call builds a Stream object, which costs 2% of a small model's time.
+        self._stream.follow(self._torch._C._cuda_getCurrentRawStream(self._index))
 
 
 class CuPy:
