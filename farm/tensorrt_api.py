@@ -129,6 +129,11 @@ class ContextFactory:
     def load_kernels(self, kernels: bytes) -> bool:
         return self._cache is not None and bool(self._cache.deserialize(kernels))
 
+    def borrow_kernels(self, other: "ContextFactory") -> None:
+        """Start from the kernels of another's contexts, which it compiles now if it has not yet."""
+        if self._cache is not None and other.create() is not None and (kernels := other.save_kernels()):
+            self.load_kernels(kernels)
+
     def save_kernels(self) -> bytes | None:
         return None if self._cache is None else bytes(self._cache.serialize())
 

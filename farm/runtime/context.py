@@ -47,7 +47,7 @@ class LateOutputs:
 class ProfileContext:
     def __init__(self, engine: LoadedEngine, index: int, stream: Stream, *, exact: bool) -> None:
         self._engine = engine
-        self._factory = engine.contexts if exact else engine.range_contexts
+        self._factory = engine.factory_for(index)
         self._index = index
         self._stream = stream
         self.replays = exact and not any(port.on_host for port in engine.outputs)

@@ -2,14 +2,13 @@
 
 import mmap
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 
 from farm import tensorrt_api
 from farm.results import BuildResult
 from farm.runtime.cuda import Gpu
 from farm.runtime.errors import CannotLoadError, GpuMemoryError
-from farm.runtime.kernel_cache import Machine, read_kernels, write_kernels
+from farm.runtime.kernel_cache import Machine, StoredKernels, write_kernels
 from farm.runtime.ports import read_ports
 from farm.targets import Flavour
 
@@ -27,7 +26,8 @@ class LoadedEngine:
     ) -> None:
         self.gpu = gpu
         self.result = result
-        self._kernel_file: Path | None = None
+        self.factories: dict[int, tensorrt_api.ContextFactory] = {}  # of the profiles that have been used
+        self._stored: StoredKernels | None = None
         self.tensorrt = tensorrt = tensorrt_api.load(flavour)
         tensorrt.take_errors()
         with gpu:
@@ -42,7 +42,6 @@ class LoadedEngine:
                 self._engine = self._runtime.deserialize_cuda_engine(content)
             if self._engine is None:
                 raise self._refusal()
-            self.contexts = tensorrt_api.ContextFactory(tensorrt, self._engine)
         if self._engine.num_optimization_profiles != max(1, len(result.profiles)):
             raise CannotLoadError(
                 "the engine and its manifest disagree about the number of profiles",
@@ -56,26 +55,25 @@ class LoadedEngine:
     def activation_bytes(self, profile: int) -> int:
         return int(self._engine.get_device_memory_size_for_profile_v2(profile))
 
-    def load_kernels(self, path: Path) -> bool:
-        self._kernel_file = path.absolute()
-        kernels = read_kernels(path, self._machine)
-        with self.gpu:
-            return kernels is not None and self.contexts.load_kernels(kernels)
+    def load_kernels(self, path: Path) -> None:
+        self._stored = StoredKernels(path, self._machine)
 
-    @cached_property
-    def range_contexts(self) -> tensorrt_api.ContextFactory:
-        """The maker of the contexts of range profiles. Ask with the GPU entered."""
-        kernels = self._kernel_file and read_kernels(self._kernel_file, self._machine, traffic=True)
-        if not kernels:
-            return self.contexts
-        contexts = tensorrt_api.ContextFactory(self.tensorrt, self._engine)
-        return contexts if contexts.load_kernels(kernels) else self.contexts
+    def factory_for(self, profile: int) -> tensorrt_api.ContextFactory:
+        """The maker of a profile's contexts. Ask with the GPU entered."""
+        if profile not in self.factories:
+            factory = tensorrt_api.ContextFactory(self.tensorrt, self._engine)
+            kernels = self._stored and self._stored.take(profile)
+            if not (kernels and factory.load_kernels(kernels)) and profile:
+                factory.borrow_kernels(self.factory_for(0))  # every context starts out in profile 0
+            self.factories[profile] = factory
+        return self.factories[profile]
 
-    def save_kernels(self, path: Path, *, traffic: bool = False) -> None:
+    def save_kernels(self, path: Path) -> None:
         """Nothing is written for an engine that has its kernels built in."""
         with self.gpu:
-            if kernels := self.contexts.save_kernels():
-                write_kernels(path, self._machine, kernels, traffic=traffic)
+            parts = {n: kernels for n, f in self.factories.items() if (kernels := f.save_kernels())}
+        if parts:
+            write_kernels(path, self._machine, parts)
 
     def _refusal(self) -> CannotLoadError | GpuMemoryError:
         reason = "; ".join(dict.fromkeys(self.tensorrt.take_errors())) or "it gave no reason"

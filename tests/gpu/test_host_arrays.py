@@ -115,7 +115,8 @@ def test_an_output_whose_shape_depends_on_the_data(load, on_device):
         }""",
         [{"x": between((4,))}, {"x": between((1,), (100_000,))}],
     )
-    engine._runner.engine.contexts.shape_changes_allowed = 2  # so that contexts are renewed on the way
+    for profile in (0, 1):  # so that contexts are renewed on the way
+        engine._runner.prepare(profile)._factory.shape_changes_allowed = 2
     calls = [(4, 1), (4, 3), (4, 0), (4, 4), (9, 5), (90_000, 80_000), (9, 7), (2, 1)]
     feeds = [count - np.arange(size, dtype=np.float32) for size, count in calls]
     results = [engine.run({"x": x}, on_device=on_device) for x in feeds]

@@ -4,6 +4,7 @@ import pytest
 from farm import Engine
 from farm.manifest import ENGINE_FILE, RUNTIME_CACHE_FILE
 from farm.spec import VerifyOptions
+from farm.tensorrt_api import ContextFactory
 from farm.workers.verify import cases, verify_engine
 from tests.support.engines import as_given, between, build_folder, write_model
 from tests.support.tasks import make_task
@@ -117,30 +118,34 @@ def test_an_engine_that_does_not_load_is_not_run(tmp_path):
     assert "cannot load the engine" in verification.reason
 
 
-def test_the_kernels_are_stored_and_used_only_when_they_fit(tmp_path):
+def test_the_kernels_are_stored_and_used_only_when_they_fit(tmp_path, monkeypatch):
     verify(tmp_path)
-    cache, feed = tmp_path / RUNTIME_CACHE_FILE, sample(2, 8)
-    good = cache.read_bytes()
-    expected = Engine.load(tmp_path).run(feed)["hidden"]
-    for content, used in (
-        (good, True),
-        (good.replace(b'"gpu":"', b'"gpu":"other ', 1), False),
-        (good[:-9], False),
+    cache, feeds = tmp_path / RUNTIME_CACHE_FILE, [sample(2, 8), sample(3, 5)]
+    good, loads, load = cache.read_bytes(), [], ContextFactory.load_kernels
+    monkeypatch.setattr(ContextFactory, "load_kernels", lambda *args: loads.append(load(*args)) or loads[-1])
+    monkeypatch.setattr(ContextFactory, "borrow_kernels", lambda *_: None)
+    for content, parts_used in (
+        (good, 2),
+        (good.replace(b'"gpu":"', b'"gpu":"other ', 1), 0),
+        (good[:-9], 1),
     ):
         cache.write_bytes(content)
+        loads.clear()
         engine = Engine.load(tmp_path)
-        assert engine._runner.engine.load_kernels(cache) == used
-        np.testing.assert_allclose(engine.run(feed)["hidden"], expected, atol=0.05)
+        cache.unlink()
+        for feed in feeds:
+            assert_encodes(engine, feed)
+        assert loads == [True] * parts_used
 
 
-def test_the_kernels_for_traffic_are_read_when_a_range_is_first_used(tmp_path):
+def test_a_profile_waits_for_its_own_kernels_alone(tmp_path):
     assert verify(tmp_path, samples=[sample(2, 8), sample(3, 5)]).outcome == "passed"
-    engine = Engine.load(tmp_path)
-    loaded = engine._runner.engine
-    engine.run(sample(2, 8))
-    assert "range_contexts" not in vars(loaded)
-    feed = sample(3, 5)
-    np.testing.assert_allclose(
-        engine.run(feed)["hidden"], WEIGHTS["table"][feed["ids"]] @ WEIGHTS["w"], atol=0.05
-    )
-    assert loaded.range_contexts is not loaded.contexts
+    for profile, feed in enumerate([sample(2, 8), sample(3, 5)]):
+        engine = Engine.load(tmp_path)
+        assert_encodes(engine, feed)
+        assert list(engine._runner.engine.factories) == [profile]
+
+
+def assert_encodes(engine, feed):
+    expected = WEIGHTS["table"][feed["ids"]] @ WEIGHTS["w"]
+    np.testing.assert_allclose(engine.run(feed)["hidden"], expected, atol=0.05)

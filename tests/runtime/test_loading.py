@@ -4,7 +4,7 @@ import pytest
 
 from farm import Engine, InputError, tensorrt_api
 from farm.results import Artifact, Toolchain
-from farm.runtime.kernel_cache import Machine, read_kernels, write_kernels
+from farm.runtime.kernel_cache import Machine, StoredKernels, write_kernels
 from tests.conftest import has_gpu
 from tests.support.engines import between, build_folder
 
@@ -48,23 +48,25 @@ def test_without_a_gpu(tmp_path):
 
 def test_kernels_are_read_only_if_whole_and_for_this_machine(tmp_path):
     path, machine = tmp_path / "runtime.cache", Machine(gpu="RTX 4090", capability=89, tensorrt="1.7.1")
-    assert read_kernels(path, machine) is None
-    write_kernels(path, machine, b"\0kernels\n\xff")
-    assert read_kernels(path, machine) == b"\0kernels\n\xff"
-    assert read_kernels(path, machine, traffic=True) is None
-    first_part = path.read_bytes()
-    write_kernels(path, machine, b"more", traffic=True)
-    assert [read_kernels(path, machine, traffic=part) for part in (False, True)] == [
-        b"\0kernels\n\xff",
-        b"more",
-    ]
+    parts = {0: b"\0kernels\n\xff", 2: b"more"}
+
+    def read(wanted=machine):
+        stored = StoredKernels(path, wanted)
+        return {profile: kernels for profile in range(3) if (kernels := stored.take(profile)) is not None}
+
+    assert read() == {}
+    write_kernels(path, machine, parts)
+    assert read() == parts
     for change in ({"gpu": "RTX 4080"}, {"capability": 86}, {"tensorrt": "1.7.2"}, {"format_version": 2}):
-        assert read_kernels(path, machine.model_copy(update=change)) is None
-    for damaged in (
-        first_part[:-1],
-        first_part.replace(b'"bytes":', b'"bytes":99999999999999999999'),
-        b"",
-        b"\xff" * 9000,
+        assert read(machine.model_copy(update=change)) == {}
+    whole = path.read_bytes()
+    for damaged, kept in (
+        (whole[:-1], [0]),
+        (whole + b"?", [0, 2]),
+        (whole.replace(b"kernels", b"Kernels"), [2]),
+        (whole.replace(b'"bytes":', b'"bytes":99999999999999999999', 1), []),
+        (b"", []),
+        (b"\xff" * 9000, []),
     ):
-        path.write_bytes(damaged + b"?")
-        assert read_kernels(path, machine) is read_kernels(path, machine, traffic=True) is None
+        path.write_bytes(damaged)
+        assert read() == {profile: parts[profile] for profile in kept}

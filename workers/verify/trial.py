@@ -69,8 +69,8 @@ class Trial:
                     warmed = True
         except ExecutionError:  # no reference has vouched for these inputs, so they prove nothing
             return
-        if warmed and path.exists():
-            self._engine.save_kernels(path, traffic=True)
+        if warmed:
+            self._engine.save_kernels(path)
 
     def _try(self, case: Case) -> None:
         if not case.generated and not self._fits(case):
