@@ -1,6 +1,6 @@
 """What the farm costs, against `polygraphy convert` under `xargs -P` and against a bare TensorRT script.
 
-    python -m benchmarks.builds MODELS_FOLDER [--rows real small cached memory huge history scaling]
+    python -m benchmarks.builds MODELS_FOLDER [--rows ROW...]
 
 The contenders run in turn, as whole processes that write every engine to a folder. "Cold" is a new
 FARM_HOME with no pool running. Verification is off except in its own row. Missing models are fetched
@@ -32,7 +32,7 @@ from tests.support.embedded import pool_processes
 from tests.support.fleet import until
 from tests.support.servers import Redis
 
-ROWS = ("real", "small", "cached", "memory", "huge", "history", "scaling")
+ROWS = ("real", "verification", "small", "cached", "memory", "huge", "history", "scaling")
 
 
 class Bench:
@@ -53,9 +53,6 @@ class Bench:
             farm=lambda: self._cold([*submit, "--verify", "off"]),
             again=lambda: self._farm([*submit, "--verify", "off"]),
             elsewhere=lambda: self._farm([*submit, "--verify", "off"]),
-            verified=lambda: self._cold(
-                submit, CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0")
-            ),
         )
         report("8 real builds, cold / baseline", seconds["farm"], seconds["baseline"], at_most=1)
         report("the same / baseline with the pool's huge pages", seconds["farm"], seconds["tuned"])
@@ -64,7 +61,16 @@ class Bench:
         report(
             "baseline / the same batch again, into an empty folder", seconds["baseline"], seconds["elsewhere"]
         )
-        report("--verify auto / off, on this machine", seconds["verified"], seconds["farm"])
+
+    def verification(self):
+        """With a GPU this runs onnxruntime and each engine, and compiles the runtime caches."""
+        submit = self._submit_line(workloads.real_builds(self.options.models, self.options.random_weights))
+        gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
+        seconds = self._in_turn(
+            off=lambda: self._cold([*submit, "--verify", "off"], **gpu),
+            auto=lambda: self._cold(submit, **gpu),
+        )
+        report("8 real builds, cold: --verify auto / off", seconds["auto"], seconds["off"])
 
     def small(self):
         builds = workloads.small_builds(self.scratch, 100)

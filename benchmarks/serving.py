@@ -17,6 +17,7 @@ from pathlib import Path
 from benchmarks import serving_measures as measures
 from benchmarks.serving_models import WORKLOADS, export
 from farm import Farm
+from farm.manifest import MANIFEST_FILE, Manifest
 
 multiprocessing.set_forkserver_preload(["torch", "benchmarks.serving_measures"])
 
@@ -108,19 +109,20 @@ def report_overhead(name, overhead):
 
 
 def report_loading(name, folder):
-    cold = in_a_new_process(measures.time_loading, folder, False)
-    warm = sorted(in_a_new_process(measures.time_loading, folder, True) for _ in range(3))[1]
-    show(
-        ("Model", "Load without the cache, s", "With it, s", "Gain"),
-        [(name, cold, warm, f"{cold / warm:.1f}x")],
-    )
-    return cold >= 5 * warm
+    """The first call may be for the commonest shape, or for one in the range."""
+    rows, profiles = [], Manifest.read(folder / MANIFEST_FILE).profiles
+    for label, profile in (("first exact", 0), ("range", len(profiles) - 1)):
+        cold = in_a_new_process(measures.time_loading, folder, profile, False)
+        warm = sorted(in_a_new_process(measures.time_loading, folder, profile, True) for _ in range(3))[1]
+        rows.append((name, label, cold, warm, cold / warm))
+    show(("Model", "Profile", "Load without the cache, s", "With it, s", "Gain"), rows)
+    return all(row[-1] >= 5 for row in rows)
 
 
 def report_memory(readings):
-    """Host memory climbs until a range's context is first renewed: the first fifth is not judged."""
+    """Memory climbs until a range's context has been renewed, so the calls are counted from then."""
     show(("Calls to each model", "Host, MiB", "Device, MiB", "Longest call, ms"), readings)
-    _, host, device, _ = zip(*readings[2:], strict=True)
+    _, host, device, _ = zip(*readings[1:], strict=True)
     return all(max(column) <= 1.01 * column[0] for column in (host, device))
 
 
@@ -146,7 +148,7 @@ def main():
         met[f"{name}: at most 10% over a bare enqueue"] = report_overhead(name, overhead)
     if "memory" in arguments.measure:
         readings = in_a_new_process(measures.watch_memory, names, folder, arguments.calls)
-        met["memory stays within 1% after the first fifth of the calls"] = report_memory(readings)
+        met["memory stays within 1% once warm"] = report_memory(readings)
     for target, is_met in met.items():
         print("met   " if is_met else "MISSED", target)
     raise SystemExit(not all(met.values()))

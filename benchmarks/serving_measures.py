@@ -15,9 +15,10 @@ from benchmarks.serving_models import WORKLOADS
 from farm import Engine, tensorrt_api
 from farm.manifest import ENGINE_FILE, MANIFEST_FILE, RUNTIME_CACHE_FILE, Manifest
 from farm.runtime.cuda import open_gpu
-from farm.runtime.kernel_cache import Machine, read_kernels
+from farm.runtime.kernel_cache import Machine, StoredKernels
 from farm.shapes.profile import first_fit, is_exact
 
+WARM_UP_CALLS = 7_000  # enough changes of shape for a range's context to be renewed twice
 ROUNDS = 6  # the contenders take turns, so that drift in the machine falls on all alike
 
 
@@ -29,19 +30,19 @@ class ByHand:
         tensorrt = tensorrt_api.load(self.manifest.toolchain.flavour)
         self._runtime = tensorrt.module.Runtime(tensorrt.logger)
         self._engine = self._runtime.deserialize_cuda_engine((folder / ENGINE_FILE).read_bytes())
-        self._options = ()
-        if tensorrt.flavour == "rtx":
-            config = self._engine.create_runtime_config()
-            self._kernels = config.create_runtime_cache()
-            machine = Machine(
-                gpu=open_gpu(0).name, capability=open_gpu(0).capability, tensorrt=tensorrt.version
-            )
-            assert self._kernels.deserialize(read_kernels(folder / RUNTIME_CACHE_FILE, machine, traffic=True))
-            config.set_runtime_cache(self._kernels)
-            self._options = (config,)
+        machine = Machine(gpu=open_gpu(0).name, capability=open_gpu(0).capability, tensorrt=tensorrt.version)
+        self._stored = StoredKernels(folder / RUNTIME_CACHE_FILE, machine)
+        self._kept = []
 
-    def new_context(self):
-        return self._engine.create_execution_context(*self._options)
+    def new_context(self, profile):
+        if self.manifest.toolchain.flavour != "rtx":
+            return self._engine.create_execution_context()
+        config = self._engine.create_runtime_config()
+        kernels = config.create_runtime_cache()
+        assert kernels.deserialize(self._stored.take(profile))
+        config.set_runtime_cache(kernels)
+        self._kept += config, kernels
+        return self._engine.create_execution_context(config)
 
     def profile_for(self, shape):
         return first_fit(self.manifest.profiles, {tensor.name: shape for tensor in self.manifest.inputs}, {})
@@ -53,7 +54,7 @@ def through_polygraphy(engine):
     from polygraphy.backend.trt import TrtRunner
 
     runners = [
-        TrtRunner(engine.new_context(), optimization_profile=n) for n in range(len(engine.manifest.profiles))
+        TrtRunner(engine.new_context(n), optimization_profile=n) for n in range(len(engine.manifest.profiles))
     ]
     for runner in runners:
         runner.activate()
@@ -149,7 +150,7 @@ def time_overhead(engine, host_feed):
             graph = stream.capture(lambda: context.execute_async_v3(stream.handle))
         calls = [enqueue, launch if graph else None, lambda: engine.run(feed)]
         times = {call: [] for call in calls if call}
-        for _ in range(120):
+        for _ in range(300):
             for call, taken in times.items():
                 start = time.perf_counter()
                 call()
@@ -157,7 +158,7 @@ def time_overhead(engine, host_feed):
     return [call and 1e3 * float(np.median(times[call])) for call in calls]
 
 
-def time_loading(folder, with_cache):
+def time_loading(folder, profile, with_cache):
     """Seconds to load the engine and make its first context, once CUDA and TensorRT have been started."""
     import farm.runtime.runner  # noqa: F401
 
@@ -169,43 +170,42 @@ def time_loading(folder, with_cache):
                 Path(copy, file.name).symlink_to(file)
         start = time.perf_counter()
         engine = Engine.load(copy)
-        engine._runner.prepare(0)
+        engine._runner.prepare(profile)
         return time.perf_counter() - start
 
 
 def watch_memory(names, folder, calls):
-    """Host and device MiB, and the longest call, for each tenth of the calls. The models run side by side.
+    """Host and device MiB, and the longest call: when loaded, when warm, and after each tenth of the calls.
 
-    One call in 20 has any of the shapes, and the rest the commonest. Every third is fed from the GPU.
+    The models run side by side on their skewed traffic. Every second call is fed from the GPU.
     """
     import torch
 
     def prepare(name):
         workload, engine = WORKLOADS[name], Engine.load(folder / name / "auto")
-        shapes = workload.hot + workload.tail
-        host, random = [workload.feed(shape) for shape in shapes], np.random.default_rng(3)
-        device = list(map(on_gpu, host))
-        for feed in (host + device) * 2:
+        host = {shape: workload.feed(shape) for shape in workload.hot + workload.tail}
+        device = {shape: on_gpu(feed) for shape, feed in host.items()}
+        for feed in (*host.values(), *device.values()):
             engine.run(feed)
 
-        def serve(count):
+        def serve(count, seed):
             longest = 0.0
-            for number in range(count):
-                feeds, start = host if number % 3 else device, time.perf_counter()
-                engine.run(feeds[0 if number % 20 else random.integers(len(shapes))])
+            for number, shape in enumerate(workload.traffic(count, seed)):
+                start = time.perf_counter()
+                engine.run((host if number % 2 else device)[shape])
                 longest = max(longest, time.perf_counter() - start)
             return 1e3 * longest
 
         return serve
 
-    readings = []
+    tenth, readings = calls // 10, []
+    stretches = {"loaded": 0, "warm": WARM_UP_CALLS} | {n * tenth: tenth for n in range(1, 11)}
     with ThreadPoolExecutor() as pool:
         servers = list(pool.map(prepare, names))
         settle()
-        for tenth in range(11):
-            longest = max(pool.map(lambda serve, tenth=tenth: serve(calls // 10 if tenth else 100), servers))
+        for seed, (label, count) in enumerate(stretches.items(), 3):
+            longest = max(done.result() for done in [pool.submit(serve, count, seed) for serve in servers])
             free, total = torch.cuda.mem_get_info()
-            host = psutil.Process().memory_info().rss
-            readings.append((tenth * (calls // 10), host >> 20, (total - free) >> 20, longest))
+            readings.append((label, psutil.Process().memory_info().rss >> 20, (total - free) >> 20, longest))
             print("memory:", *readings[-1], file=sys.stderr, flush=True)
     return readings
