@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from farm import __version__
+from farm.cli.foreign_flags import BuildCommand
 
 # Each panel of the help lists its commands, as "module:name" under farm.cli.
 _COMMANDS = {
@@ -39,7 +40,8 @@ def make_app(wanted: str = "") -> typer.Typer:
         if name in _GROUPS:
             app.add_typer(module.app, name=name, rich_help_panel=panel)
         else:
-            app.command(name.replace("_", "-"), rich_help_panel=panel)(getattr(module, name))
+            kind = BuildCommand if panel == "Build" else None
+            app.command(name.replace("_", "-"), cls=kind, rich_help_panel=panel)(getattr(module, name))
     return app
 
 

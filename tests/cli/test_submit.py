@@ -27,7 +27,7 @@ def test_submit_writes_an_engine_and_a_manifest_of_all_that_made_it(farm, cli, t
     )  # fmt: skip
     assert job["inputs"] == [{"name": "x", "dtype": "float32", "shape": ["batch", 8]}]
     assert job["profiles"] == [{"x": {"kind": "shape", "min": [1, 8], "opt": [2, 8], "max": [4, 8]}}]
-    assert job["verification"]["level"] == "none"
+    assert job["verification"]["level"] == "graph"
     assert f"{job['id']} net rtx:sm89: succeeded" in ran.err
     assert "\x1b" not in ran.err
 
@@ -152,6 +152,14 @@ def test_status_and_a_cached_submit_load_no_heavy_library(farm, cli, tmp_path):
         loaded = {line.rpartition("|")[2].strip() for line in lines}
         assert "sqlalchemy" in loaded
         assert not loaded & {"numpy", "onnx", "tensorrt_rtx", "alembic", "celery", "rich"}
+
+
+@pytest.mark.parametrize("command", ["submit", "check"])
+def test_trtexecs_flags_are_answered_with_the_farms(cli, command):
+    ran = cli(command, "--onnx=m.onnx", "--fp16", "--saveEngine", "m.plan")
+    said = " ".join(ran.err.split())
+    assert ran.status == 2
+    assert all(text in said for text in ("without a flag", "for --fp16, use --precision fp16", "use -o DIR"))
 
 
 def test_a_workspace_that_is_too_small_is_named_as_the_cause(farm, cli, tmp_path):
