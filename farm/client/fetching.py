@@ -10,7 +10,7 @@ from farm.client.backend import Backend
 from farm.db import queries
 from farm.digests import FileMemory
 from farm.errors import InputError, JobFailedError
-from farm.manifest import CONVERTED_FILE, IMPORTED_FILE, IMPORTED_FOLDER
+from farm.manifest import CONVERTED_FILE, IMPORTED_FILE, IMPORTED_FOLDER, MANIFEST_FILE, Manifest
 from farm.reports import JobReport
 from farm.spec import Blob, StoredModel
 from farm.store.base import replacing
@@ -33,17 +33,36 @@ def fetch_files(
     paths = {_inside(folder, name): blob for name, blob in files.items()}
     try:
         lacking = {path: blob for path, blob in paths.items() if not memory.holds(path, blob)}
+        outdated = _outdated(backend, report, folder, memory) if folder / MANIFEST_FILE in lacking else []
         with ExitStack() as written:  # no file is replaced until all have arrived whole
             for path, blob in lacking.items():
                 backend.archive.copy_out(blob, written.enter_context(replacing(path)))
         for path, blob in lacking.items():
             memory.note_written(path, blob)
+        for path in outdated:
+            path.unlink(missing_ok=True)
+            if path.parent != folder and not any(path.parent.iterdir()):
+                path.parent.rmdir()
     except OSError as error:
         raise InputError(
             f"cannot write to {folder}: {error.strerror}",
             f"the engine is safe in the store: `farm fetch {report.id} -o DIR` writes it to another folder",
         ) from None
     return list(files)
+
+
+def _outdated(backend: Backend, report: JobReport, folder: Path, memory: FileMemory) -> list[Path]:
+    """An earlier job's engine files that this one will not replace, unless the user has changed them."""
+    try:
+        earlier = Manifest.read(folder / MANIFEST_FILE).artifacts
+        left = {_inside(folder, a.name): a for a in earlier if a.kind != "onnx"}
+    except (InputError, JobFailedError):
+        return []
+    for artifact in report.artifacts:
+        left.pop(folder / artifact.name, None)
+    # A bundle's part may be the very model that this job was given.
+    sources = {blob.sha256 for blob in queries.order_of(backend.database, report.id)[0].model.files.values()}
+    return [path for path, blob in left.items() if blob.sha256 not in sources and memory.holds(path, blob)]
 
 
 def _as_parsed(model: StoredModel, made: Mapping[str, Blob]) -> dict[str, Blob]:

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from farm import Engine
@@ -39,6 +40,25 @@ def test_missing_or_cut_file_is_found_on_loading(fetched, tmp_path, name):
     with pytest.raises(InputError, match="does not exist") as refusal:
         Engine.load("out/manifest.json")
     assert "farm fetch" in refusal.value.hint
+
+
+def test_a_fetch_over_a_bundle_removes_its_files_and_none_of_the_users(fetched, cli, tmp_path):
+    out = tmp_path / "out"
+    (out / "part-1" / "notes.txt").write_text("mine")
+    (out / "part-1" / "model.onnx").write_text("edited")
+    feed = {tensor["name"]: tensor for tensor in fetched["partition"]["parts"][2]["inputs"]}
+    sizes = {name: [size if isinstance(size, int) else 2 for size in t["shape"]] for name, t in feed.items()}
+    np.savez(tmp_path / "part.npz", **{name: np.ones(shape, np.float32) for name, shape in sizes.items()})
+    ran = cli("submit", out / "part-3" / "model.onnx", "--samples", "part.npz", "-o", "out")
+    assert ran.status == 0, ran.err
+    left = {str(path.relative_to(out)) for path in out.rglob("*")} - {"runtime.cache"}
+    assert left == {
+        *("manifest.json", "model.plan"),
+        *("part-1", "part-1/notes.txt", "part-1/model.onnx"),
+        *("part-3", "part-3/model.onnx"),
+    }
+    assert cli("fetch", fetched["id"], "-o", "out").status == 0
+    assert not (out / "model.plan").exists()
 
 
 def test_manifest_cannot_point_outside_its_folder(fetched, tmp_path):
