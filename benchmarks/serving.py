@@ -12,12 +12,12 @@ import multiprocessing
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from benchmarks import serving_measures as measures
 from benchmarks.serving_models import WORKLOADS, export
 from farm import Farm
-from farm.manifest import MANIFEST_FILE, Manifest
 
 multiprocessing.set_forkserver_preload(["torch", "benchmarks.serving_measures"])
 
@@ -109,14 +109,16 @@ def report_overhead(name, overhead):
 
 
 def report_loading(name, folder):
-    """The first call may be for the commonest shape, or for one in the range."""
-    rows, profiles = [], Manifest.read(folder / MANIFEST_FILE).profiles
-    for label, profile in (("first exact", 0), ("range", len(profiles) - 1)):
-        cold = in_a_new_process(measures.time_loading, folder, profile, False)
-        warm = sorted(in_a_new_process(measures.time_loading, folder, profile, True) for _ in range(3))[1]
-        rows.append((name, label, cold, warm, cold / warm))
-    show(("Model", "Profile", "Load without the cache, s", "With it, s", "Gain"), rows)
-    return all(row[-1] >= 5 for row in rows)
+    """The commonest shape is judged. A range's cache also has the tail's kernels, which calls need later."""
+    rows, workload = [], WORKLOADS[name]
+    for shape in (workload.hot[0], workload.tail[0]):
+        load = partial(in_a_new_process, measures.time_loading, folder, workload.feed(shape))
+        cold, warm = load(False), sorted(load(True) for _ in range(3))[1]
+        figures = [figure for pair in zip(cold, warm, strict=True) for figure in (*pair, pair[0] / pair[1])]
+        rows.append((name, "x".join(map(str, shape)), *figures))
+    steps = (f"To the first {step} without the cache, s" for step in ("context", "answer"))
+    show(("Model", "Shape", *(title for step in steps for title in (step, "With it, s", "Gain"))), rows)
+    return rows[0][4] >= 5
 
 
 def report_memory(readings):

@@ -75,6 +75,10 @@ def settle():
             return
 
 
+def profile_for(engine, feed):
+    return first_fit(engine.profiles, {name: array.shape for name, array in feed.items()}, {})
+
+
 def on_gpu(feed):
     import torch
 
@@ -133,7 +137,7 @@ def time_overhead(engine, host_feed):
     for _ in range(2):
         engine.run(feed)
         settle()
-    profile = first_fit(engine.profiles, {name: array.shape for name, array in host_feed.items()}, {})
+    profile = profile_for(engine, host_feed)
     context, stream = runner.contexts[profile]._context, runner._stream
 
     def enqueue():
@@ -158,8 +162,8 @@ def time_overhead(engine, host_feed):
     return [call and 1e3 * float(np.median(times[call])) for call in calls]
 
 
-def time_loading(folder, profile, with_cache):
-    """Seconds to load the engine and make its first context, once CUDA and TensorRT have been started."""
+def time_loading(folder, feed, with_cache):
+    """Seconds from `Engine.load` to the first context, and to its answer. CUDA and TensorRT are started."""
     import farm.runtime.runner  # noqa: F401
 
     tensorrt_api.load(Manifest.read(folder / MANIFEST_FILE).toolchain.flavour)
@@ -170,8 +174,10 @@ def time_loading(folder, profile, with_cache):
                 Path(copy, file.name).symlink_to(file)
         start = time.perf_counter()
         engine = Engine.load(copy)
-        engine._runner.prepare(profile)
-        return time.perf_counter() - start
+        engine._runner.prepare(profile_for(engine, feed))
+        prepared = time.perf_counter()
+        engine.run(feed)
+        return prepared - start, time.perf_counter() - start
 
 
 def watch_memory(names, folder, calls):

@@ -70,15 +70,26 @@ def median_seconds(call):
     return statistics.median(seconds)
 
 
+def decibels(signal, copy):
+    return 20 * np.log10(np.linalg.norm(signal) / np.linalg.norm(copy.astype(np.float64) - signal))
+
+
+def spectrum(audio):
+    frames = np.lib.stride_tricks.sliding_window_view(audio.ravel(), 1024)[::256]
+    return abs(np.fft.rfft(frames * np.hanning(1024)))
+
+
 def compare(name, engine, session, phonemes):
     feed = sentence(name, phonemes)
     (expected,) = session.run(None, feed)
     on_cpu = median_seconds(lambda: session.run(None, feed))
     (actual,) = engine.run(feed).values()
     if actual.shape == expected.shape:
-        error = actual.astype(np.float64) - expected
-        decibels = 20 * np.log10(np.linalg.norm(expected) / np.linalg.norm(error))
-        match = f"max error {abs(error).max():.1e} of a peak of {abs(expected).max():.2f}, {decibels:.0f} dB"
+        match = (
+            f"max error {abs(actual - expected).max():.1e} of a peak of {abs(expected).max():.2f}, "
+            f"{decibels(expected, actual):.0f} dB, {decibels(spectrum(expected), spectrum(actual)):.0f} dB "
+            "without the phase"
+        )
     else:
         match = f"MISMATCH: {actual.size} samples, and onnxruntime gives {expected.size}"
     warm = time.perf_counter() + WARM_UP_SECONDS
