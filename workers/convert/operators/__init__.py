@@ -36,6 +36,7 @@ PASSES: tuple[Pass, ...] = (
     misread.space_to_depth_order,
     misread.newer_constants,
     misread.crop_before_wrap,
+    elementwise.angle_of_the_origin,
     log_sums.log_softmax,
     log_sums.log_sum_exp,
     pooling.global_norm,

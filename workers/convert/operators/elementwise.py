@@ -1,4 +1,4 @@
-"""Functions of single numbers that TensorRT lacks."""
+"""Functions of single numbers that TensorRT lacks, or turns into NaN."""
 
 import math
 from collections.abc import Sequence
@@ -23,6 +23,28 @@ def log1p_expm1(context: Context, node: ir.Node, b: Builder) -> ir.Value:
     (given,) = required_inputs(node, 1)
     function = log1p if node.op_type == "Log1p" else _expm1
     return b.cast(function(b, widened(b, given)), given.dtype)
+
+
+def _quotient_of_atan2(node: ir.Node) -> ir.Node | None:
+    """Exporters write atan2(y, x) as Atan(y / x), and turn that by pi where x is negative."""
+    quotient = required_inputs(node, 1)[0].producer()
+    if quotient is None or quotient.op_type != "Div":
+        return None
+    is_signed = any(reader.op_type == "Less" for reader in required_inputs(quotient, 2)[1].consumers())
+    return quotient if is_signed else None
+
+
+@rewrite(
+    "Atan",
+    name="atan2",
+    description="atan2(0, 0) gives 0, not NaN: a GPU may have zeros where a CPU has rounding errors",
+    when=lambda _, node: _quotient_of_atan2(node) is not None,
+)
+def angle_of_the_origin(context: Context, node: ir.Node, b: Builder) -> ir.Value | None:
+    if (quotient := _quotient_of_atan2(node)) is None:
+        return None
+    y, x = required_inputs(quotient, 2)
+    return b.Atan(b.Div(y, b.Where(b.And(b.Equal(y, 0), b.Equal(x, 0)), 1, x)))
 
 
 @rewrite(

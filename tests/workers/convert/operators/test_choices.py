@@ -10,8 +10,10 @@ from farm.errors import ModelError
 from farm.spec import GraphOptions
 from farm.workers.convert import convert
 from farm.workers.pipeline import run_pipeline
+from farm.workers.verify.reference import Reference
 from tests.support.lowerings import LOWERINGS
 from tests.support.lowerings.lowering import Lowering, normal, run_on_cpu, xs
+from tests.support.repairs import build, text_task
 
 IMAGE = "(float[1, 2, 8, 8] x) => (float[] y)"
 HEADS = "({0}[1, 2, 4, 32] x) => ({0}[] y) {{y = Attention(x, x, x)}}"
@@ -122,3 +124,16 @@ def test_any_pool_gives_onnxruntimes_result(tmp_path_factory, data):
     task = lowering.task(tmp_path_factory.mktemp("pool"))
     converted = convert(task).model_path(task)
     lowering.check(task, lambda feed: run_on_cpu(converted, feed), 1e-5)
+
+
+def test_an_exported_atan2_is_zero_at_the_origin_and_a_plain_atan_is_left_alone(tmp_path):
+    atan2 = """(float[6] y, float[6] x) => (float[6] angle) <float zero = {0}, float pi = {3.1415927}> {
+        ratio = Div(y, x) plain = Atan(ratio) up = Add(plain, pi) down = Sub(plain, pi)
+        above = Greater(y, zero) turned = Where(above, up, down)
+        left = Less(x, zero) angle = Where(left, turned, plain) }"""
+    feed = {"y": np.float32([0, 1, -1, 0, 2, -3]), "x": np.float32([0, 0, 0, 4, -1, -2])}
+    task = text_task(tmp_path / "atan2", atan2, [feed])
+    angle = Reference(build(task)[0].model_path(task)).run(feed)["angle"]
+    np.testing.assert_allclose(angle, np.arctan2(feed["y"], feed["x"]), atol=1e-6)
+    plain = "(float[6] y, float[6] x) => (float[6] angle) { ratio = Div(y, x) angle = Atan(ratio) }"
+    assert convert(text_task(tmp_path / "atan", plain, [feed])).repairs == ()
