@@ -3,10 +3,12 @@
     python -m benchmarks.serving FOLDER [--requests 600] [--calls 100000] [--only MODEL] [--measure WHAT...]
 
 It needs a GPU, torch, torchvision and polygraphy. Models are exported, and built in fp16 by an embedded
-farm, in FOLDER; a second run finds them there. The exit status is 1 if a target is missed.
+farm, in FOLDER; a second run finds them there. On an H100 it takes about 13 minutes, 9 of them for `memory`.
+The exit status is 1 if a target is missed.
 """
 
 import argparse
+import faulthandler
 import json
 import multiprocessing
 import warnings
@@ -27,7 +29,7 @@ PLANNING_REQUESTS = 10_000  # the log that profiles are planned from; timing dra
 
 def in_a_new_process(function, *arguments):
     """So that no measurement inherits another's CUDA state, caches or compiler threads."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), faulthandler.enable) as pool:
         return pool.submit(function, *arguments).result()
 
 
@@ -123,8 +125,10 @@ def report_loading(name, folder):
 
 def report_memory(readings):
     """Memory climbs until a range's context has been renewed, so the calls are counted from then."""
-    show(("Calls to each model", "Host, MiB", "Device, MiB", "Longest call, ms"), readings)
-    _, host, device, _ = zip(*readings[1:], strict=True)
+    show(
+        ("Calls to each model", "Host, MiB", "Device, MiB", "Heap in use, MiB", "Longest call, ms"), readings
+    )
+    _, host, device, *_ = zip(*readings[1:], strict=True)
     return all(max(column) <= 1.01 * column[0] for column in (host, device))
 
 

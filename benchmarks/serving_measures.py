@@ -1,5 +1,6 @@
 """The serving benchmark's measurements. Each runs in a process of its own."""
 
+import ctypes
 import os
 import sys
 import tempfile
@@ -180,8 +181,20 @@ def time_loading(folder, feed, with_cache):
         return prepared - start, time.perf_counter() - start
 
 
+def heap_in_use():
+    """What malloc has handed out. If the process grows and this does not, it is fragmentation, not a leak."""
+
+    class Counts(ctypes.Structure):
+        _fields_ = (("values", ctypes.c_size_t * 10),)
+
+    read = ctypes.CDLL(None).mallinfo2
+    read.restype = Counts
+    *_, mapped, _, _, in_arenas, _, _ = read().values
+    return mapped + in_arenas
+
+
 def watch_memory(names, folder, calls):
-    """Host and device MiB, and the longest call: when loaded, when warm, and after each tenth of the calls.
+    """Host, device and heap MiB, and the longest call: loaded, warm, and after each tenth of the calls.
 
     The models run side by side on their skewed traffic. Every second call is fed from the GPU.
     """
@@ -212,6 +225,7 @@ def watch_memory(names, folder, calls):
         for seed, (label, count) in enumerate(stretches.items(), 3):
             longest = max(done.result() for done in [pool.submit(serve, count, seed) for serve in servers])
             free, total = torch.cuda.mem_get_info()
-            readings.append((label, psutil.Process().memory_info().rss >> 20, (total - free) >> 20, longest))
+            sizes = (psutil.Process().memory_info().rss, total - free, heap_in_use())
+            readings.append((label, *(size >> 20 for size in sizes), longest))
             print("memory:", *readings[-1], file=sys.stderr, flush=True)
     return readings
