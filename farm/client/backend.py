@@ -31,7 +31,7 @@ class Backend:
 
     @cached_property
     def dispatcher(self) -> Dispatcher:
-        return open_dispatcher(self.settings, self.database)
+        return open_dispatcher(self.settings, lambda: self.database)
 
     def find_job(self, reference: str) -> str:
         if job_id := queries.find_job(self.database, reference):

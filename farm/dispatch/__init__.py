@@ -1,5 +1,6 @@
 """How a job id reaches a worker: through Celery, or the local pool."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from farm.db.database import Database
@@ -24,11 +25,12 @@ class Dispatcher(Protocol):
         """Called now and then by whoever sees unfinished jobs."""
 
 
-def open_dispatcher(settings: Settings, database: Database) -> Dispatcher:
+def open_dispatcher(settings: Settings, open_database: Callable[[], Database]) -> Dispatcher:
+    """A local pool needs no database from the client, so it can load while a new one is being made."""
     if settings.is_embedded:
         from farm.dispatch.local import LocalDispatcher
 
         return LocalDispatcher(settings)
     from farm.dispatch.broker import BrokerDispatcher
 
-    return BrokerDispatcher(settings, database)
+    return BrokerDispatcher(settings, open_database())
