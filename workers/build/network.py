@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from farm import tensorrt_api
+from farm.models.skeleton import read_skeleton
 from farm.signature import Signature, TensorSpec
 from farm.workers.task import BuildTask
 
@@ -36,7 +37,7 @@ class Network:
         self.definition = self.tensorrt.create_network(self.builder)
         # The parser owns the weights, so it must live as long as the network.
         self._parser = self.tensorrt.module.OnnxParser(self.definition, self.tensorrt.logger)
-        if not self._parser.parse_from_file(str(model)):
+        if not self._parse(model):
             raise RejectedError("parse", self._complaints())
 
     @property
@@ -52,6 +53,15 @@ class Network:
 
     def shape_tensors(self) -> frozenset[str]:
         return frozenset(tensor.name for tensor in self.inputs if tensor.is_shape_tensor)
+
+    def _parse(self, model: Path) -> bool:
+        """Given the skeleton, the parser maps the weights instead of copying them.
+
+        They are then not aligned, which only TensorRT-RTX's builder is known to bear.
+        """
+        if self.tensorrt.flavour == "rtx":
+            return bool(self._parser.parse(read_skeleton(model), str(model)))
+        return bool(self._parser.parse_from_file(str(model)))
 
     def _complaints(self) -> list[Complaint]:
         errors = map(self._parser.get_error, range(self._parser.num_errors))
