@@ -8,11 +8,10 @@ from pathlib import Path
 
 from farm.db import blobs
 from farm.db.database import Database
+from farm.digests import FRESH_SECONDS
 from farm.settings import Settings
 from farm.spec import Blob
 from farm.store import DamagedBlobError, FolderStore, open_store
-
-_FRESH_SECONDS = 600
 
 
 class Archive:
@@ -50,15 +49,12 @@ class Archive:
         return True
 
     def fresh_path(self, blob: Blob) -> Path | None:
-        """Where a blob lies that need not be hashed again: in a local folder, new, and not written to since.
-
-        An older one is always read through its digest, since a disk can rot without a write.
-        """
+        """Where a blob lies that need not be hashed again: it is local, new, and not written to since."""
         if not (self._is_local and isinstance(self.store, FolderStore)):
             return None
         stamp, path = self.store.stamp(blob), self.store.path(blob)
         is_unchanged = stamp is not None and stamp == blobs.stamps(self.database, [blob]).get(blob.sha256)
-        return path if is_unchanged and time.time() - path.stat().st_mtime < _FRESH_SECONDS else None
+        return path if is_unchanged and time.time() - path.stat().st_mtime < FRESH_SECONDS else None
 
     def copy_out(self, blob: Blob, destination: Path) -> None:
         with suppress(FileNotFoundError):  # `farm gc` took it, as the read below will say

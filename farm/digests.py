@@ -12,6 +12,7 @@ from typing import Any
 from farm.settings import Settings
 from farm.spec import Blob
 
+FRESH_SECONDS = 600  # an older digest is checked again on reading, since a disk can rot without a write
 _WORTH_NOTING_BYTES = 1 << 20
 
 
@@ -68,6 +69,13 @@ class FileMemory:
         return (
             path.is_file() and path.stat().st_size == blob.bytes and self.digest(path).sha256 == blob.sha256
         )
+
+    def has_just_hashed(self, path: Path, blob: Blob) -> bool:
+        """Whether the file was found to have this content a moment ago, and was not written to since."""
+        with contextlib.suppress(OSError):
+            is_fresh = time.time() - self._entry("digest", path).stat().st_mtime < FRESH_SECONDS
+            return is_fresh and self.recall("digest", path) == {"sha256": blob.sha256, "bytes": blob.bytes}
+        return False
 
     def note_written(self, path: Path, blob: Blob) -> None:
         """The caller has just put this content in place itself."""

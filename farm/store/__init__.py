@@ -3,6 +3,7 @@
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from farm.digests import FileMemory
 from farm.errors import InputError
 from farm.settings import Settings
 from farm.store.base import DamagedBlobError, Store
@@ -14,7 +15,7 @@ __all__ = ["DamagedBlobError", "FolderStore", "Store", "open_store"]
 def open_store(settings: Settings) -> Store:
     url = settings.store_url
     if url is None:
-        return FolderStore(settings.home / "store")
+        return FolderStore(settings.home / "store", FileMemory.of(settings))
     if url.startswith("s3://"):
         from farm.store.s3 import S3Store
 

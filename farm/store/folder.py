@@ -1,19 +1,22 @@
 """A store in a folder, which machines may share."""
 
 import contextlib
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from farm.digests import FileMemory
 from farm.errors import UnreachableError
 from farm.spec import Blob
 from farm.store.base import DamagedBlobError, Store, file_chunks, replacing, upload_chunks
 
 
 class FolderStore(Store):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, memory: FileMemory | None = None) -> None:
         self.folder = folder
+        self._memory = memory
 
     def __str__(self) -> str:
         return str(self.folder)
@@ -26,6 +29,10 @@ class FolderStore(Store):
             if may_move and source.stat().st_dev == partial.parent.stat().st_dev:
                 with contextlib.suppress(OSError):  # two mounts of one disk
                     source.replace(partial)
+                    return
+            if self._memory and self._memory.has_just_hashed(source, blob):
+                shutil.copyfile(source, partial)
+                if self._memory.has_just_hashed(source, blob):
                     return
             with partial.open("wb") as file:
                 file.writelines(upload_chunks(source, blob))
