@@ -35,8 +35,9 @@ def outcomes(job):
 def test_a_job_outlives_a_process_of_its_worker(fleet, worker, generation, fault, code):
     job, build = fleet.submit_held()
     tree = [build, *build.children()]
-    send(fault, [build, *build.parents()][3 - generation])
-    until(lambda: job.report.history[0].outcome)
+    victim = [build, *build.parents()][3 - generation]
+    # Again and again: a slot that its worker wakes just before the lease ends would rightly carry on.
+    until(lambda: job.report.history[0].outcome or send(fault, victim))
 
     assert outcomes(job) == [code, "succeeded"]
     until(lambda: not any(map(is_alive, tree)) and not worker.leftover_files())
