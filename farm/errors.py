@@ -62,6 +62,12 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f"did you mean {by_lower_case[nearest[0]]}? " if nearest else ""
 
 
+def listed(names: Iterable[str], most: int = 12) -> str:
+    names = list(names)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def one_error(problems: Iterable[tuple[str, InputError]]) -> InputError:
     """One error that tells of several, each after the place where it was found."""
     distinct = {(f"{place}: {e.message}" if place else e.message): e for place, e in problems}

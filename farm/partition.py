@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from farm.errors import listed
 from farm.record import Record
 from farm.shapes.profile import Profile, describe
 from farm.shapes.request import Observation
@@ -36,9 +37,7 @@ class Outside(Record):
     reason: str
 
     def describe(self) -> str:
-        more = len(self.nodes) - _NODES_NAMED
-        names = ", ".join(self.nodes[:_NODES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
-        return f"{self.operator} ({names}): {self.reason}"
+        return f"{self.operator} ({listed(self.nodes, _NODES_NAMED)}): {self.reason}"
 
 
 class Share(Record):

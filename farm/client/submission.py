@@ -12,7 +12,7 @@ from farm.client.backend import Backend
 from farm.client.lookup import Lookup, request_key
 from farm.db import orders
 from farm.dispatch.local import POOLS_FOLDER
-from farm.errors import InputError, one_error
+from farm.errors import InputError, listed, one_error
 from farm.preparation import Prepared, Preparer
 from farm.request import Entry, OptionError, Request
 from farm.shapes.request import Observation
@@ -45,9 +45,8 @@ class Submission:
         self._folder.cleanup()
 
     def start_batch(self) -> str:
-        names = list(dict.fromkeys(prepared.name for prepared in self.requests))
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        self.batch_id = orders.create_batch(self._backend.database, ", ".join(names[:3]) + more)
+        names = dict.fromkeys(prepared.name for prepared in self.requests)
+        self.batch_id = orders.create_batch(self._backend.database, listed(names, 3))
         return self.batch_id
 
     def queue(self) -> list[str]:

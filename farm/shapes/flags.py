@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from farm.errors import InputError, did_you_mean
+from farm.errors import InputError, did_you_mean, listed
 from farm.shapes.dimensions import (
     MAX_SIZE,
     missing_shapes_error,
@@ -13,7 +13,7 @@ from farm.shapes.dimensions import (
     static_shape,
     value_count,
 )
-from farm.shapes.inputs import ModelInputs, listed
+from farm.shapes.inputs import ModelInputs
 from farm.shapes.profile import CORNERS, Bounds, Profile, format_sizes
 from farm.shapes.request import Observation
 from farm.shapes.strategies import MAX_PROFILES

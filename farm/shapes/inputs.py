@@ -3,11 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from farm.errors import InputError, did_you_mean
+from farm.errors import InputError, did_you_mean, listed
 from farm.shapes.dimensions import dimension_names
 from farm.signature import Signature, TensorSpec
-
-_NAMES_LISTED = 12
 
 
 class ModelInputs:
@@ -72,12 +70,6 @@ class ModelInputs:
             f"{where}: the model has no input named {name}",
             f"{did_you_mean(name, self.by_name)}its inputs are {listed(names)}",
         )
-
-
-def listed(names: Iterable[str]) -> str:
-    names = list(names)
-    more = f" and {len(names) - _NAMES_LISTED:,} more" if len(names) > _NAMES_LISTED else ""
-    return ", ".join(names[:_NAMES_LISTED]) + more
 
 
 def _folded(name: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
-from farm.errors import InputError, did_you_mean
+from farm.errors import InputError, did_you_mean, listed
 from farm.shapes.dimensions import (
     MAX_SIZE,
     may_be_shape_tensor,
@@ -16,7 +16,7 @@ from farm.shapes.dimensions import (
     static_shape,
     value_count,
 )
-from farm.shapes.inputs import ModelInputs, listed
+from farm.shapes.inputs import ModelInputs
 from farm.shapes.profile import format_sizes
 from farm.shapes.readers.entry import MAX_DISTINCT, Entry, LazyArray, too_many_distinct
 from farm.shapes.request import MOST_STRAYS, Observation

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from farm.errors import ModelError
+from farm.errors import ModelError, listed
 from farm.record import Record
 from farm.results import Repair
 from farm.workers.build.network import RejectedError
@@ -37,9 +37,7 @@ class Blocker(Record):
 
     def describe(self) -> str:
         count = len(self.nodes)
-        names = ", ".join(self.nodes[:_NODES_NAMED]) + (
-            f" and {count - _NODES_NAMED} more" if count > _NODES_NAMED else ""
-        )
+        names = listed(self.nodes, _NODES_NAMED)
         if self.operator == "graph":
             subject = "the graph"
         elif self.operator in ("input", "output"):

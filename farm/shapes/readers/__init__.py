@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from farm.errors import InputError
+from farm.errors import InputError, listed
 from farm.shapes.dimensions import may_be_shape_tensor
-from farm.shapes.inputs import ModelInputs, listed
+from farm.shapes.inputs import ModelInputs
 from farm.shapes.readers.entry import Entry, not_text, open_text
 from farm.shapes.readers.json_lines import entry_of, read_json_lines
 from farm.shapes.readers.spreadsheet import read_csv

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from farm.errors import listed
 from farm.signature import Binding, Dimension
 from farm.workers.convert.context import Context
 from farm.workers.convert.graphs import all_values, input_at
@@ -23,7 +24,7 @@ def separate_inputs_from_weights(context: Context) -> None:
     if left := [
         t.name for t in context.signature.overridable if t.name not in context.task.spec.graph.freeze
     ]:
-        names = ", ".join(left[:_NAMED]) + (f" and {len(left) - _NAMED} more" if len(left) > _NAMED else "")
+        names = listed(left, _NAMED)
         context.warn(
             f"inputs with defaults are built in as weights: {names}; give one in the samples to keep it"
         )

@@ -9,6 +9,7 @@ from itertools import product
 import numpy as np
 import onnx_ir as ir
 
+from farm.errors import listed
 from farm.workers.convert.builder import Builder
 from farm.workers.convert.context import Context
 from farm.workers.convert.graphs import input_at, required_inputs
@@ -20,7 +21,7 @@ _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 _REARRANGING = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _TF32_BITS = np.uint32(0xFFFFE000)
 _TF32_INTEGERS = 2048.0
-_LARGEST = float.fromhex("0x1.fep127")  # of bfloat16
+_LARGEST = float(_T.BFLOAT16.max)
 _NODES_NAMED = 3
 
 
@@ -43,9 +44,8 @@ def split_products(context: Context) -> None:
                 cost="those layers take three times the work and the weights",
             )
     if rounded:
-        more = f" and {len(rounded) - _NODES_NAMED} more" if len(rounded) > _NODES_NAMED else ""
         context.warn(
-            f"--no-tf32 does not reach {', '.join(rounded[:_NODES_NAMED])}{more}: "
+            f"--no-tf32 does not reach {listed(rounded, _NODES_NAMED)}: "
             "TensorRT-RTX uses TF32 inside recurrent layers, STFT and products of dequantized values"
         )
 
