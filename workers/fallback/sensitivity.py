@@ -1,7 +1,7 @@
 """Tell a wrong result from one that the model itself does not determine.
 
 Some models blow rounding up. A vocoder that takes the phase of a near-silent spectrum gives another
-waveform, which sounds the same, when the last bit of an input changes.
+waveform when the last bit of an input changes.
 """
 
 from collections.abc import Callable, Iterable, Mapping
