@@ -1,5 +1,6 @@
 """What to write in place of a flag of trtexec or Polygraphy that the farm does not take."""
 
+import re
 from typing import Any
 
 from typer.core import TyperCommand
@@ -33,6 +34,11 @@ class BuildCommand(TyperCommand):
         if found := {flag: text for flags, text in _INSTEAD.items() for flag in flags if flag in given}:
             raise InputError(
                 f"farm {self.name} has no {', '.join(found)}",
-                "; ".join(f"for {flag}, {text}" for flag, text in found.items()),
+                "; ".join(f"for {flag}, {self._advice(text)}" for flag, text in found.items()),
             )
         return super().parse_args(ctx, args)
+
+    def _advice(self, text: str) -> str:
+        own = {spelling for option in self.params for spelling in (*option.opts, *option.secondary_opts)}
+        named = re.match(r"use (-[\w-]+)", text)
+        return f"drop it here (with farm submit, {text})" if named and named[1] not in own else text

@@ -162,6 +162,13 @@ def test_trtexecs_flags_are_answered_with_the_farms(cli, command):
     assert all(text in said for text in ("without a flag", "for --fp16, use --precision fp16", "use -o DIR"))
 
 
+@pytest.mark.parametrize(("command", "advice"), [("submit", "use"), ("check", "drop it here")])
+def test_advice_on_a_foreign_flag_suits_the_command(cli, command, advice):
+    said = " ".join(cli(command, "m.onnx", "--noTF32", "--saveEngine=m.plan").err.split())
+    assert f"for --noTF32, {advice}" in said
+    assert f"for --saveEngine, {advice}" in said
+
+
 def test_a_workspace_that_is_too_small_is_named_as_the_cause(farm, cli, tmp_path):
     model = write_model(tmp_path / "m.onnx", width=32)
     [job] = cli("submit", model, *DIM, "--workspace", "1024", "--fallback", "--json").json
