@@ -171,14 +171,14 @@ def _compare(
             pairs = {t.name: _as_numbers(expected[t.name], actual[t.name]) for t in result.outputs}
             comparison.add(case, *({name: pair[side] for name, pair in pairs.items()} for side in (0, 1)))
             compared.append((case, expected))
-    verification, given = comparison.result(), task.spec.verify
+    given = task.spec.verify
     # A tolerance that the user set is held to, whatever the model is like.
     if all_ran and _gives_numbers(result) and given.rtol is None and given.atol is None:
         with suppress(ReferenceFailedError, OnnxRuntimeError):
             return discount_sensitivity(
-                verification, lambda: Comparison(task, whole, level), compared, original
+                comparison, lambda: Comparison(task, whole, level), compared, original
             )
-    return verification
+    return comparison.result()
 
 
 def _gives_numbers(result: BuildResult) -> bool:

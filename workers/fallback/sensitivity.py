@@ -4,12 +4,12 @@ Some models blow rounding up. A vocoder that takes the phase of a near-silent sp
 waveform when the last bit of an input changes.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from farm.results import OutputError, Verification
+from farm.results import Verification
 from farm.workers.verify.cases import Case
 from farm.workers.verify.comparison import Comparison
 from farm.workers.verify.inputs import Array
@@ -20,30 +20,29 @@ _ALIKE = 4  # two draws of an error that has saturated are within this factor of
 
 
 def discount_sensitivity(
-    verification: Verification,
+    comparison: Comparison,
     new_comparison: Callable[[], Comparison],
     compared: Iterable[tuple[Case, Arrays]],
     original: Callable[[Arrays], Arrays],
 ) -> Verification:
     """A mismatch becomes "not-compared" if the original is as far from itself on inputs one bit away.
 
-    `compared` has each case with the original's outputs.
+    That must hold in every case that failed. `compared` has each case with the original's outputs.
     """
+    verification = comparison.result()
     failed = [output for output in verification.outputs if not output.passed]
     if not failed or any(output.max_rel_error is None for output in failed):
         return verification
     control = new_comparison()
     for case, expected in compared:
-        moved = original(_nudged(case.feed))
-        if all(moved[name].shape == array.shape for name, array in expected.items()):
-            control.add(replace(case, answers=None), expected, moved)
-    drifts = {output.name: output for output in control.result().outputs if not output.passed}
-    if not all(output.name in drifts and _is_alike(output, drifts[output.name]) for output in failed):
+        control.add(replace(case, answers=None), expected, original(_nudged(case.feed)))
+    drifts = {output.name: control.errors_beyond_tolerance(output.name) for output in failed}
+    if not all(_are_alike(comparison.errors_beyond_tolerance(name), drifts[name]) for name in drifts):
         return verification
     notes = {
         output.name: f"output {output.name} is too sensitive to compare: it differs by up to "
         f"{output.max_abs_error:.3g}, and the model's own moves by up to "
-        f"{drifts[output.name].max_abs_error:.3g} when the last bit of its inputs changes"
+        f"{max(filter(None, drifts[output.name])):.3g} when the last bit of its inputs changes"
         for output in failed
     }
     excused = {"passed": True, "detail": "too sensitive: not compared"}
@@ -63,5 +62,6 @@ def _nudged(feed: Mapping[str, Array]) -> Arrays:
     return nudged
 
 
-def _is_alike(error: OutputError, drift: OutputError) -> bool:
-    return (error.max_rel_error or 0) <= _ALIKE * (drift.max_rel_error or 0)
+def _are_alike(errors: Sequence[float | None], drifts: Sequence[float | None]) -> bool:
+    pairs = zip(errors, drifts, strict=True)
+    return all(error is None or (drift and error <= _ALIKE * drift) for error, drift in pairs)

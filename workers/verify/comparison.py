@@ -90,6 +90,12 @@ class Comparison:
             notes=tuple(self._notes),
         )
 
+    def errors_beyond_tolerance(self, output: str) -> list[float | None]:
+        """An output's largest error in each case that was added. None where it is within the tolerance."""
+        measures = self._measures[output]
+        usual = _usual_size(measures)
+        return [None if self._passes(measure, usual) else measure.max_abs for measure in measures]
+
     def _measure(self, case: Case, name: str, expected: Array, actual: Array) -> Measure:
         is_exact = expected.dtype.kind in "iub"
         if name in self._graph.random:
@@ -123,16 +129,8 @@ class Comparison:
                 return OutputError(name=name, passed=False, detail=f"{measure.label}: {measure.fault}")
         if name in self._graph.random:
             return OutputError(name=name, detail="random: not compared")
-        usual = max(measure.scale for measure in measures)
-        if sum(measure.size for measure in measures) < _FEW:  # a lone number may be near zero by cancellation
-            usual = max(usual, 1.0)
-
-        def passes(measure: Measure) -> bool:
-            scale = usual if measure.size < _FEW else max(measure.scale, usual * 1e-3)
-            is_close_overall = measure.norm <= self.tolerance.overall * measure.scale
-            return measure.excess <= self.tolerance.absolute(scale) or is_close_overall
-
-        failed = [measure for measure in measures if not passes(measure)]
+        usual = _usual_size(measures)
+        failed = [measure for measure in measures if not self._passes(measure, usual)]
         detail = None
         if failed and self._are_flips(name, failed, measures):
             detail, failed = "some elements fell across a threshold, or changed places in a ranking", []
@@ -149,6 +147,11 @@ class Comparison:
             passed=not failed,
             detail=detail,
         )
+
+    def _passes(self, measure: Measure, usual: float) -> bool:
+        scale = usual if measure.size < _FEW else max(measure.scale, usual * 1e-3)
+        is_close_overall = measure.norm <= self.tolerance.overall * measure.scale
+        return measure.excess <= self.tolerance.absolute(scale) or is_close_overall
 
     def _are_flips(self, name: str, failed: list[Measure], measures: list[Measure]) -> bool:
         """Each case may have its share of flips, and the whole check one more, if it is large enough to."""
@@ -192,3 +195,10 @@ class Comparison:
             return self._scorer.run(case.feed)[ranking.scores].astype(np.float64)
         except ReferenceFailedError:
             return None
+
+
+def _usual_size(measures: list[Measure]) -> float:
+    usual = max(measure.scale for measure in measures)
+    if sum(measure.size for measure in measures) < _FEW:  # a lone number may be near zero by cancellation
+        return max(usual, 1.0)
+    return usual
