@@ -8,6 +8,7 @@ import numpy as np
 from farm.errors import InputError
 from farm.runtime.cuda import Graph, Stream
 from farm.runtime.errors import ExecutionError, GpuMemoryError
+from farm.runtime.gate import CAPTURES
 from farm.runtime.layout import Layout, pack
 from farm.runtime.loading import LoadedEngine, is_out_of_memory
 from farm.runtime.memory import DeviceBlock, size_class
@@ -16,6 +17,7 @@ from farm.tensorrt_api import may_capture
 
 _MAX_GRAPHS = 16
 _MAX_SIGHTINGS = 1024
+_CAPTURE_PATIENCE_SECONDS = 0.05  # another engine may be compiling, and all the rest wait meanwhile
 
 
 class LateOutputs:
@@ -93,6 +95,19 @@ class ProfileContext:
         if graph := self._graphs.get(addresses):
             self._stream.launch(graph)
             return
+        with CAPTURES:
+            self._execute(layout, addresses)
+        if self.replays:
+            self._consider_graph(layout, addresses)
+
+    def late_output(self, layout: Layout, port: Port) -> tuple[int, Shape] | None:
+        """The address and shape of an output that the layout has no slot for, once the stream is done."""
+        if self.late is None or any(slot.port is port for slot in layout.outputs):
+            return None
+        block = self.late.blocks.get(port.engine_name)
+        return block.pointer if block else 0, self.late.shapes[port.engine_name]
+
+    def _execute(self, layout: Layout, addresses: tuple[int, ...]) -> None:
         if layout is not self._layout:
             self._set_shapes(layout)
         if addresses != self._addresses:
@@ -104,15 +119,6 @@ class ProfileContext:
             raise (
                 self.late.errors.pop() if self.late and self.late.errors else self._failure("run the engine")
             )
-        if self.replays:
-            self._consider_graph(layout, addresses)
-
-    def late_output(self, layout: Layout, port: Port) -> tuple[int, Shape] | None:
-        """The address and shape of an output that the layout has no slot for, once the stream is done."""
-        if self.late is None or any(slot.port is port for slot in layout.outputs):
-            return None
-        block = self.late.blocks.get(port.engine_name)
-        return block.pointer if block else 0, self.late.shapes[port.engine_name]
 
     def _consider_graph(self, layout: Layout, addresses: tuple[int, ...]) -> None:
         """A graph is tied to its addresses, so one is captured for each set of them that comes back."""
@@ -123,18 +129,25 @@ class ProfileContext:
             return
         del self._sightings[addresses]
         self._stream.wait()
-        handle = self._stream.handle
-        if not may_capture(self._context, handle):  # for now, or for good
-            self._sightings_needed *= 2
-        elif graph := self._stream.capture(lambda: bool(self._context.execute_async_v3(handle))):
-            if len(self._graphs) >= _MAX_GRAPHS:
-                del self._graphs[next(iter(self._graphs))]
-                self._sightings_needed *= 2  # or a caller with many buffers would pay for captures for ever
-            self._graphs[addresses] = graph
-            self._graph_layouts.add(layout)
-        else:  # loops and conditions need the host; the attempt may have left the context half way
+        with CAPTURES.alone(_CAPTURE_PATIENCE_SECONDS) as is_alone:
+            if is_alone and may_capture(self._context, self._stream.handle):
+                self._capture(layout, addresses)
+            else:  # for now, or for good
+                self._sightings_needed *= 2
+
+    def _capture(self, layout: Layout, addresses: tuple[int, ...]) -> None:
+        graph = self._stream.capture(lambda: bool(self._context.execute_async_v3(self._stream.handle)))
+        if (
+            graph is None
+        ):  # loops and conditions need the host; the attempt may have left the context half way
             self.replays = False
             self._create()
+            return
+        if len(self._graphs) >= _MAX_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+            self._sightings_needed *= 2  # or a caller with many buffers would pay for captures for ever
+        self._graphs[addresses] = graph
+        self._graph_layouts.add(layout)
 
     def _create(self) -> None:
         """Start afresh with a new context. If that fails, the old one stays."""

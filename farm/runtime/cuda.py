@@ -2,7 +2,6 @@
 
 import logging
 import os
-import threading
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -12,12 +11,11 @@ from cuda.bindings import driver
 
 from farm.runtime.driver import NEEDS_A_GPU
 from farm.runtime.errors import ExecutionError, GpuMemoryError, NoGpuError
+from farm.runtime.gate import CAPTURES
 
 LEGACY_STREAM = 1
 
 _Status = driver.CUresult
-# Waiting for a whole GPU is an error while any of its streams is being captured.
-_capturing = threading.RLock()
 
 
 def call(function: Any, *arguments: Any) -> Any:
@@ -74,7 +72,7 @@ class Gpu:
         return f"{self.name} (sm{self.capability})"
 
     def wait_until_idle(self) -> None:
-        with _capturing:
+        with CAPTURES:
             call(driver.cuCtxSynchronize)
 
     def release_with(self, owner: object, function: Any, handle: Any, *kept: object) -> None:
@@ -152,15 +150,17 @@ class Stream:
         call(driver.cuStreamSynchronize, self._stream)
 
     def capture(self, enqueue: Callable[[], bool]) -> Graph | None:
-        """Record what `enqueue` puts on this stream, without running it. None if it cannot be recorded."""
-        with _capturing:
-            # Relaxed, so that other threads, and finalizers in this one, may allocate and free.
-            mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            call(driver.cuStreamBeginCapture, self._stream, mode)
-            try:
-                enqueued = enqueue()
-            finally:
-                failed, captured = driver.cuStreamEndCapture(self._stream)
+        """Record what `enqueue` puts on this stream, without running it. None if it cannot be recorded.
+
+        Where there are other threads, hold `CAPTURES.alone`.
+        """
+        # Relaxed, so that other threads, and finalizers in this one, may allocate and free.
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        call(driver.cuStreamBeginCapture, self._stream, mode)
+        try:
+            enqueued = enqueue()
+        finally:
+            failed, captured = driver.cuStreamEndCapture(self._stream)
         if failed:
             return None
         if not enqueued:

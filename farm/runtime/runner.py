@@ -10,6 +10,7 @@ import numpy as np
 from farm.runtime.context import ProfileContext
 from farm.runtime.cuda import Stream
 from farm.runtime.errors import ExecutionError
+from farm.runtime.gate import CAPTURES
 from farm.runtime.host_arrays import host_input
 from farm.runtime.layout import Layout, Slot, pack
 from farm.runtime.libraries import Libraries, Library, OnDevice
@@ -61,7 +62,7 @@ class Runner:
 
     def prepare(self, profile: int) -> ProfileContext:
         """Make a profile's context now, rather than on its first use."""
-        with self._lock, self.engine.gpu:
+        with self._lock, self.engine.gpu, CAPTURES:
             return self._context(profile)
 
     def _run(
@@ -173,7 +174,8 @@ class Runner:
         layout = Layout(profile, shapes, values, host_tensors)
         on_device = [(port, shapes[port.name]) for port in self.engine.inputs if not port.on_host]
         layout.inputs, layout.input_bytes = pack(on_device, 0)
-        self._context(profile).complete(layout)
+        with CAPTURES:
+            self._context(profile).complete(layout)
         if len(self._layouts) >= _MAX_LAYOUTS:
             self._layouts.clear()
         self._layouts[key] = layout

@@ -1,5 +1,6 @@
 import gc
 import json
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,6 +79,34 @@ def test_threads_share_an_engine(folder):
     with ThreadPoolExecutor(8) as pool:
         calls = [pool.submit(check, engines[n % 2], (4, 1024, 7, 300, 4)[n % 5], n) for n in range(600)]
     assert [call.exception() for call in calls if call.exception()] == []
+
+
+def test_one_engine_is_captured_while_another_runs(tmp_path):
+    """TensorRT-RTX records one event for all engines, and a process that lets the two overlap dies."""
+    steps = " ".join(f"a{n} = MatMul(x{n}, u) x{n + 1} = Softmax(a{n})" for n in range(40))
+    graph = f"(float[n, 64] x0) => (float[n, 64] x40) {{ {steps} }}"
+    profiles = [{"x0": between((4, 64))}, {"x0": between((1, 64), (64, 64))}]
+    build_folder(tmp_path, graph, profiles, weights={"u": WEIGHTS["u"]})
+    captured, running = Engine.load(tmp_path), Engine.load(tmp_path)
+    feed, done = {"x0": np.ones((4, 64), np.float32)}, threading.Event()
+    expected, context = captured.run(feed)["x40"], captured._runner.contexts[0]
+
+    def keep_running():
+        while not done.is_set():
+            running.run({"x0": np.ones((5, 64), np.float32)})
+
+    running._runner.prepare(1)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(keep_running)
+        try:
+            for _ in range(500):
+                context._graphs.clear()
+                while context.replays and not context.graphs:
+                    captured.run(feed)
+                np.testing.assert_array_equal(captured.run(feed)["x40"], expected)
+        finally:
+            done.set()
+    assert (other.exception(), context.replays) == (None, True)
 
 
 def test_control_flow_in_an_exact_profile_follows_the_data(load):
