@@ -113,7 +113,8 @@ class ContextFactory:
     def __init__(self, tensorrt: TensorRT, engine: Any) -> None:
         self._engine = engine
         self._cache = None
-        # A TensorRT-RTX context keeps up to 80 KB of host memory from each change of shape, until it ends.
+        # A TensorRT-RTX context keeps host memory from each change of shape until it ends: for BERT-base,
+        # over 100 KB. Before 1.6, each new context loses about 1 MB for good, so renewals must be rare.
         self.shape_changes_allowed = 1000 if tensorrt.flavour == "rtx" else sys.maxsize
         self._options = tensorrt.module.ExecutionContextAllocationStrategy.USER_MANAGED
         if tensorrt.flavour == "rtx":

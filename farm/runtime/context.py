@@ -1,5 +1,6 @@
 """One profile's execution context."""
 
+import threading
 from collections import Counter
 from typing import Any
 
@@ -11,7 +12,7 @@ from farm.runtime.errors import ExecutionError, GpuMemoryError
 from farm.runtime.gate import CAPTURES
 from farm.runtime.layout import Layout, pack
 from farm.runtime.loading import LoadedEngine, is_out_of_memory
-from farm.runtime.memory import DeviceBlock, size_class
+from farm.runtime.memory import DeviceBlock, size_class, trim_host_memory
 from farm.runtime.ports import Port, Shape
 from farm.tensorrt_api import may_capture
 
@@ -62,6 +63,7 @@ class ProfileContext:
         self._late_names: set[str] = set()
         self._context: Any = None
         self._shape_changes = 0
+        self._thread = threading.get_ident()  # the one that made the context
         self._layout: Layout | None = None  # what the context was last told
         self._addresses: tuple[int, ...] | None = None
         self._create()
@@ -165,6 +167,14 @@ class ProfileContext:
         for name in self._late_names:
             self._allocate_late(name)
 
+    def _renew(self) -> None:
+        """Free the host memory that the context has kept from its changes of shape."""
+        self._create()
+        # malloc keeps it for the thread that had it, so a pool of threads would in time hold a copy each.
+        if self._thread != threading.get_ident():
+            self._thread = threading.get_ident()
+            trim_host_memory()
+
     def _allocate_late(self, name: str) -> None:
         self.replays = False
         self.late = self.late or LateOutputs(self._engine)
@@ -175,7 +185,7 @@ class ProfileContext:
 
     def _set_shapes(self, layout: Layout) -> None:
         if self._shape_changes >= self._factory.shape_changes_allowed:
-            self._create()
+            self._renew()
         self._shape_changes += 1
         self._layout = None
         accepted = all(

@@ -1,5 +1,6 @@
 """Device and pinned memory. A block is freed when nothing refers to it."""
 
+import ctypes
 import mmap
 import weakref
 from collections import deque
@@ -22,6 +23,11 @@ def size_class(size: int) -> int:
     """Rounded up to a power of two or halfway to one, so that blocks suit later, similar needs."""
     step = 1 << max(12, size.bit_length() - 2)
     return max(step, -(-size // step) * step)
+
+
+def trim_host_memory() -> None:
+    """Give what the process has freed back to the system."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 class DeviceBlock:
