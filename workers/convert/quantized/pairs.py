@@ -25,7 +25,6 @@ _DYNAMIC = Kind("dynamic-quantization", "quantization to each tensor's own range
 _TYPE = ir.DataType
 _NATIVE = frozenset({_TYPE.INT8, _TYPE.INT4})
 _LAST_WITHOUT_INT8_CONVOLUTIONS = (1, 6)
-_LAST_WITHOUT_INT4_TO_FP32 = (1, 4)
 
 
 def code_type(node: ir.Node) -> ir.DataType | None:
@@ -53,14 +52,12 @@ def _is_symmetric(context: Context, node: ir.Node) -> bool:
 
 
 def _needs_missing_kernel(context: Context, dequantizer: ir.Node) -> bool:
-    """What older versions of TensorRT-RTX parse, and then cannot build or run."""
+    """What TensorRT-RTX parses, and then cannot build or run."""
     if context.flavour != "rtx":
         return False
-    version = tuple(map(int, context.probe.tensorrt.version.split(".")[:2]))
     if code_type(dequantizer) == _TYPE.INT4:
-        return version <= _LAST_WITHOUT_INT4_TO_FP32 and not codes.runs_in_half(
-            context, dequantizer.inputs[1]
-        )
+        return not codes.runs_in_half(context, dequantizer.inputs[1])
+    version = tuple(map(int, context.probe.tensorrt.version.split(".")[:2]))
     readers = {reader.op_type for reader in dequantizer.outputs[0].consumers()}
     return version <= _LAST_WITHOUT_INT8_CONVOLUTIONS and not readers.isdisjoint({"Conv", "ConvTranspose"})
 

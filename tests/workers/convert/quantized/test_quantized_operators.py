@@ -66,6 +66,10 @@ def test_4_bit_weights_stay_at_4_bits_in_half_precision(name, tmp_path):
     assert compare_graphs(task, conversion, ()).outcome == "passed"
 
 
+def test_4_bit_weights_become_floats_in_full_precision(tmp_path):
+    assert "DequantizeLinear" not in operators_after(EXACT["int4-pair"], tmp_path)
+
+
 def test_no_integer_tensor_is_left_between_emulated_nodes(tmp_path):
     assert "Cast" not in operators_after(EXACT["pair-around-pool"], tmp_path)
 
