@@ -23,7 +23,7 @@ from farm.workers.convert.inference import infer_model
 from farm.workers.convert.loading import load_graph, make_names_unique, save_graph
 from farm.workers.convert.opsets import WORKING_OPSET, upgraded
 from farm.workers.convert.probe import Probe
-from farm.workers.convert.weightless import graph_protos
+from farm.workers.convert.weightless import all_graph_protos
 from farm.workers.task import BuildTask
 
 _NODES_NAMED = 5
@@ -241,8 +241,7 @@ class Context:
 
     @cached_property
     def _graphs_as_read(self) -> list[onnx.GraphProto]:
-        roots = [self.proto.graph, *(onnx.GraphProto(node=f.node) for f in self.proto.functions)]
-        return [graph for root in roots for graph in graph_protos(root)]
+        return list(all_graph_protos(self.proto))
 
     def _nodes_as_read(self) -> Iterator[onnx.NodeProto]:
         return (node for graph in self._graphs_as_read for node in graph.node)

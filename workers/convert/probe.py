@@ -13,7 +13,7 @@ from farm import tensorrt_api
 from farm.workers.build.network import Complaint
 from farm.workers.convert.causes import FLOAT_DECIDES_SHAPE, lacks_operator
 from farm.workers.convert.graphs import operator_of, stored_tensor, subgraphs_of
-from farm.workers.convert.weightless import absent, in_memory, is_large, weights_swapped
+from farm.workers.convert.weightless import absent, all_graph_protos, in_memory, is_large, weights_swapped
 from farm.workers.task import BuildTask
 
 _ZEROS = "zeros.bin"
@@ -40,10 +40,13 @@ class Probe:
         for value in proto.graph.input:
             if value.type.tensor_type.elem_type not in INPUT_TYPES:
                 return [Complaint(f"input {value.name} has a type that TensorRT lacks")]
+        serialized = proto.SerializeToString()
+        if self.tensorrt.flavour == "rtx" and (node := _fatal_node(proto, serialized)):
+            return [Complaint(f"Op type {node.op_type} is not supported", node.name, node.op_type)]
         network = self.tensorrt.create_network(self._builder)
         parser = self.tensorrt.module.OnnxParser(network, self.tensorrt.logger)
         with self._quietly():
-            if parser.parse(proto.SerializeToString(), str(path or self._scratch / "probe.onnx")):
+            if parser.parse(serialized, str(path or self._scratch / "probe.onnx")):
                 return []
             logged = self.tensorrt.take_errors()
         errors = [parser.get_error(index) for index in range(parser.num_errors)]
@@ -143,6 +146,14 @@ def native_errors_hidden() -> Iterator[None]:
         os.dup2(kept, 2)
         os.close(kept)
         os.close(sink)
+
+
+def _fatal_node(proto: onnx.ModelProto, serialized: bytes) -> onnx.NodeProto | None:
+    """TensorRT-RTX's parser refuses RoiAlign without a GPU. With one, 1.6 ends the process."""
+    if b"RoiAlign" not in serialized:
+        return None
+    nodes = (node for graph in all_graph_protos(proto) for node in graph.node)
+    return next((node for node in nodes if operator_of(node) == "RoiAlign"), None)
 
 
 def _input_like(name: str, value: ir.Value) -> onnx.ValueInfoProto:

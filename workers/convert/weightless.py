@@ -56,6 +56,12 @@ def weightless_proto(model: ir.Model) -> onnx.ModelProto:
         return ir.serde.serialize_model(model)
 
 
+def all_graph_protos(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
+    """For reading only: a function's body is given as a copy."""
+    for root in (model.graph, *(onnx.GraphProto(node=function.node) for function in model.functions)):
+        yield from graph_protos(root)
+
+
 def graph_protos(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     """A graph and all the bodies inside it."""
     yield graph

@@ -8,7 +8,7 @@ from farm.workers.convert.precision.flow import Flow
 from farm.workers.convert.precision.retype import retype
 from farm.workers.convert.precision.sensitive import spelt_out_norms
 from farm.workers.convert.precision.slots import HALVES, float_slots, working_type
-from farm.workers.convert.weightless import graph_protos
+from farm.workers.convert.weightless import all_graph_protos
 
 
 def widen(context: Context) -> None:
@@ -38,11 +38,9 @@ def _half_nodes(context: Context, nodes: list[ir.Node], types: frozenset[ir.Data
 def _mentions_fp16(proto: onnx.ModelProto) -> bool:
     """A quick look that spares most models from being loaded."""
     half = onnx.TensorProto.FLOAT16
-    roots = [proto.graph, *(onnx.GraphProto(node=function.node) for function in proto.functions)]
     return any(
         any(value.type.tensor_type.elem_type == half for value in graph.input)
         or any(tensor.data_type == half for tensor in graph.initializer)
         or any(node.op_type == "Cast" and any(a.i == half for a in node.attribute) for node in graph.node)
-        for root in roots
-        for graph in graph_protos(root)
+        for graph in all_graph_protos(proto)
     )
