@@ -1,7 +1,6 @@
 """One profile's execution context."""
 
 import threading
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,9 @@ from farm.runtime.layout import Layout, pack
 from farm.runtime.loading import LoadedEngine, is_out_of_memory
 from farm.runtime.memory import DeviceBlock, size_class, trim_host_memory
 from farm.runtime.ports import Port, Shape
+from farm.runtime.replays import Addresses, Replays
 from farm.tensorrt_api import may_capture
 
-_MAX_GRAPHS = 16
-_MAX_SIGHTINGS = 1024
 _CAPTURE_PATIENCE_SECONDS = 0.05  # another engine may be compiling, and all the rest wait meanwhile
 
 
@@ -53,27 +51,26 @@ class ProfileContext:
         self._factory = engine.factory_for(index)
         self._index = index
         self._stream = stream
-        self.replays = exact and not any(port.on_host for port in engine.outputs)
-        self._graphs: dict[tuple[int, ...], Graph] = {}
-        self._sightings: Counter[tuple[int, ...]] = Counter()
-        self._sightings_needed = 2
+        # Each graph is kept with its layout, whose shape tensors it may read.
+        self.replays: Replays[tuple[Graph, Layout]] | None = None
+        if not any(port.on_host for port in engine.outputs):
+            self.replays = Replays(exact=exact)
         self._activations: DeviceBlock | None = None
         self.late: LateOutputs | None = None
-        self._graph_layouts: set[Layout] = set()  # a graph may read their shape tensors
         self._late_names: set[str] = set()
         self._context: Any = None
         self._shape_changes = 0
         self._thread = threading.get_ident()  # the one that made the context
         self._layout: Layout | None = None  # what the context was last told
-        self._addresses: tuple[int, ...] | None = None
+        self._addresses: Addresses | None = None
         self._create()
 
     @property
     def graphs(self) -> int:
-        return len(self._graphs)
+        return len(self.replays.graphs) if self.replays else 0
 
     def use_memory(self, activations: DeviceBlock) -> None:
-        self._graphs.clear()  # they hold the old address
+        self._drop_graphs()  # they hold the old address
         self._activations = activations
         self._context.set_device_memory(activations.pointer, activations.size)
 
@@ -92,15 +89,16 @@ class ProfileContext:
                 known.append((port, shape))
         layout.outputs, layout.total_bytes = pack(known, layout.input_bytes)
 
-    def enqueue(self, layout: Layout, addresses: tuple[int, ...]) -> None:
+    def enqueue(self, layout: Layout, addresses: Addresses) -> None:
         """`addresses` has one for each of the layout's inputs, then each of its outputs."""
-        if graph := self._graphs.get(addresses):
-            self._stream.launch(graph)
+        replays = self.replays
+        if replays and (replays.exact or layout is self._layout) and (found := replays.find(addresses)):
+            self._stream.launch(found[0])
             return
         with CAPTURES:
             self._execute(layout, addresses)
-        if self.replays:
-            self._consider_graph(layout, addresses)
+        if replays and replays.is_due(addresses):
+            self._capture(replays, layout, addresses)
 
     def late_output(self, layout: Layout, port: Port) -> tuple[int, Shape] | None:
         """The address and shape of an output that the layout has no slot for, once the stream is done."""
@@ -109,7 +107,7 @@ class ProfileContext:
         block = self.late.blocks.get(port.engine_name)
         return block.pointer if block else 0, self.late.shapes[port.engine_name]
 
-    def _execute(self, layout: Layout, addresses: tuple[int, ...]) -> None:
+    def _execute(self, layout: Layout, addresses: Addresses) -> None:
         if layout is not self._layout:
             self._set_shapes(layout)
         if addresses != self._addresses:
@@ -122,34 +120,21 @@ class ProfileContext:
                 self.late.errors.pop() if self.late and self.late.errors else self._failure("run the engine")
             )
 
-    def _consider_graph(self, layout: Layout, addresses: tuple[int, ...]) -> None:
-        """A graph is tied to its addresses, so one is captured for each set of them that comes back."""
-        if len(self._sightings) >= _MAX_SIGHTINGS:
-            self._sightings.clear()
-        self._sightings[addresses] += 1
-        if self._sightings[addresses] < self._sightings_needed:
-            return
-        del self._sightings[addresses]
+    def _capture(self, replays: Replays[tuple[Graph, Layout]], layout: Layout, addresses: Addresses) -> None:
+        handle = self._stream.handle
         self._stream.wait()
         with CAPTURES.alone(_CAPTURE_PATIENCE_SECONDS) as is_alone:
-            if is_alone and may_capture(self._context, self._stream.handle):
-                self._capture(layout, addresses)
-            else:  # for now, or for good
-                self._sightings_needed *= 2
+            if not (is_alone and may_capture(self._context, handle)):  # for now, or for good
+                replays.postpone()
+            elif graph := self._stream.capture(lambda: bool(self._context.execute_async_v3(handle))):
+                replays.keep(addresses, (graph, layout))
+            else:  # loops and conditions need the host; the attempt may have left the context half way
+                self.replays = None
+                self._create()
 
-    def _capture(self, layout: Layout, addresses: tuple[int, ...]) -> None:
-        graph = self._stream.capture(lambda: bool(self._context.execute_async_v3(self._stream.handle)))
-        if (
-            graph is None
-        ):  # loops and conditions need the host; the attempt may have left the context half way
-            self.replays = False
-            self._create()
-            return
-        if len(self._graphs) >= _MAX_GRAPHS:
-            del self._graphs[next(iter(self._graphs))]
-            self._sightings_needed *= 2  # or a caller with many buffers would pay for captures for ever
-        self._graphs[addresses] = graph
-        self._graph_layouts.add(layout)
+    def _drop_graphs(self) -> None:
+        if self.replays:
+            self.replays.graphs.clear()
 
     def _create(self) -> None:
         """Start afresh with a new context. If that fails, the old one stays."""
@@ -159,7 +144,7 @@ class ProfileContext:
             raise self._failure("make an execution context")
         if self._index and not context.set_optimization_profile_async(self._index, self._stream.handle):
             raise self._failure(f"select profile {self._index}")
-        self._graphs.clear()
+        self._drop_graphs()
         self._context, self._shape_changes = context, 0
         self._layout = self._addresses = None
         if self._activations:
@@ -176,7 +161,7 @@ class ProfileContext:
             trim_host_memory()
 
     def _allocate_late(self, name: str) -> None:
-        self.replays = False
+        self.replays = None
         self.late = self.late or LateOutputs(self._engine)
         self._late_names.add(name)
         self._set_address(name, 0)
@@ -184,6 +169,8 @@ class ProfileContext:
             raise self._failure(f"take an allocator for {name}")
 
     def _set_shapes(self, layout: Layout) -> None:
+        if self.replays:
+            self.replays.leave_shape()
         if self._shape_changes >= self._factory.shape_changes_allowed:
             self._renew()
         self._shape_changes += 1
