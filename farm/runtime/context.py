@@ -72,7 +72,8 @@ class ProfileContext:
     def use_memory(self, activations: DeviceBlock) -> None:
         self._drop_graphs()  # they hold the old address
         self._activations = activations
-        self._context.set_device_memory(activations.pointer, activations.size)
+        if self._context is not None:
+            self._context.set_device_memory(activations.pointer, activations.size)
 
     def complete(self, layout: Layout) -> None:
         """Add the outputs to a layout that has the inputs."""
@@ -137,16 +138,19 @@ class ProfileContext:
             self.replays.graphs.clear()
 
     def _create(self) -> None:
-        """Start afresh with a new context. If that fails, the old one stays."""
+        """Start afresh. The old context goes first, so that the new one takes its place in memory.
+
+        If that fails, the next call tries again.
+        """
+        self._drop_graphs()
+        self._context = self._layout = self._addresses = None
         self._engine.tensorrt.take_errors()
         context = self._factory.create()
         if context is None:
             raise self._failure("make an execution context")
         if self._index and not context.set_optimization_profile_async(self._index, self._stream.handle):
             raise self._failure(f"select profile {self._index}")
-        self._drop_graphs()
         self._context, self._shape_changes = context, 0
-        self._layout = self._addresses = None
         if self._activations:
             self.use_memory(self._activations)
         for name in self._late_names:
@@ -171,7 +175,7 @@ class ProfileContext:
     def _set_shapes(self, layout: Layout) -> None:
         if self.replays:
             self.replays.leave_shape()
-        if self._shape_changes >= self._factory.shape_changes_allowed:
+        if self._context is None or self._shape_changes >= self._factory.shape_changes_allowed:
             self._renew()
         self._shape_changes += 1
         self._layout = None

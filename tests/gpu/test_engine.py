@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from farm import Engine, InputError, ShapeRecorder
-from farm.runtime.errors import GpuMemoryError
+from farm.runtime.errors import ExecutionError, GpuMemoryError
 from tests.support.engines import between, build_folder
 
 pytestmark = pytest.mark.gpu
@@ -93,6 +93,19 @@ def test_changing_shapes_does_not_grow_host_memory(folder):
         sizes.append(psutil.Process().memory_info().rss)
     assert sizes[1] - sizes[0] < 4 << 20  # without new contexts it is over 10 MiB
     check(engine, 7, 0)
+
+
+def test_a_renewal_that_fails_leaves_the_engine_usable(folder, monkeypatch):
+    engine = Engine.load(folder)
+    check(engine, 5, 0)
+    factory = engine._runner.engine.factories[2]
+    factory.shape_changes_allowed = 1
+    with monkeypatch.context() as patch:
+        patch.setattr(factory, "create", lambda: None)
+        with pytest.raises(ExecutionError, match="could not make an execution context"):
+            check(engine, 6, 0)
+    for rows in (1024, 5, 6):
+        check(engine, rows, 1)
 
 
 def test_threads_share_an_engine(folder):
