@@ -3,7 +3,7 @@
     python -m benchmarks.serving FOLDER [--requests 600] [--calls 100000] [--only MODEL] [--measure WHAT...]
 
 It needs a GPU, torch, torchvision and polygraphy. Models are exported, and built in fp16 by an embedded
-farm, in FOLDER; a second run finds them there. On an H100 it takes about 13 minutes, 9 of them for `memory`.
+farm, in FOLDER; a second run finds them there. It takes 8 to 13 minutes, half of them for `memory`.
 The exit status is 1 if a target is missed.
 """
 

@@ -114,7 +114,7 @@ class ContextFactory:
         self._engine = engine
         self._cache = None
         # A TensorRT-RTX context keeps host memory from each change of shape until it ends: for BERT-base,
-        # over 100 KB. Before 1.6, each new context loses about 1 MB for good, so renewals must be rare.
+        # about 100 KB. Before 1.6, each new context loses about 1 MB for good, so renewals must be rare.
         self.shape_changes_allowed = 1000 if tensorrt.flavour == "rtx" else sys.maxsize
         self._options = tensorrt.module.ExecutionContextAllocationStrategy.USER_MANAGED
         if tensorrt.flavour == "rtx":
