@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from farm.errors import ModelError
+from farm.models.graph_protos import all_graph_protos
 from farm.models.onnx_file import open_model
 from farm.results import Repair
 from farm.signature import Binding, Dimension
@@ -23,7 +24,6 @@ from farm.workers.convert.inference import infer_model
 from farm.workers.convert.loading import load_graph, make_names_unique, save_graph
 from farm.workers.convert.opsets import WORKING_OPSET, upgraded
 from farm.workers.convert.probe import Probe
-from farm.workers.convert.weightless import all_graph_protos
 from farm.workers.task import BuildTask
 
 _NODES_NAMED = 5

@@ -6,8 +6,9 @@ from functools import cache
 import onnx
 import onnx_ir as ir
 
+from farm.models.graph_protos import graph_protos
 from farm.workers.convert.graphs import all_values, stored_tensor, subgraphs_of
-from farm.workers.convert.weightless import graph_protos, is_large, weightless_proto
+from farm.workers.convert.weightless import is_large, weightless_proto
 
 _FAILURES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
 

@@ -10,10 +10,11 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from farm.errors import ModelError
+from farm.models.graph_protos import graph_protos
 from farm.models.onnx_file import external_files
 from farm.workers.convert.graphs import remove_nodes, shape_of, stored_tensor
 from farm.workers.convert.inference import is_map
-from farm.workers.convert.weightless import absent, graph_protos, in_memory, is_large, weights_swapped
+from farm.workers.convert.weightless import absent, in_memory, is_large, weights_swapped
 
 _ONE_FILE_BYTES = 16 << 20  # more goes to a data file, which is written without being held in memory
 _ALIGNMENT = 64

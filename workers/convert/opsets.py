@@ -4,8 +4,9 @@ import onnx
 import onnx.version_converter
 import onnx_ir as ir
 
+from farm.models.graph_protos import graph_protos
 from farm.workers.convert.inference import find_schema
-from farm.workers.convert.weightless import graph_protos, is_large, weightless_proto
+from farm.workers.convert.weightless import is_large, weightless_proto
 
 WORKING_OPSET = 18
 _SET_ASIDE = "farm.undefined"

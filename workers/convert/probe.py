@@ -10,10 +10,11 @@ import onnx
 import onnx_ir as ir
 
 from farm import tensorrt_api
+from farm.models.graph_protos import all_graph_protos
 from farm.workers.build.network import Complaint
 from farm.workers.convert.causes import FLOAT_DECIDES_SHAPE, lacks_operator
 from farm.workers.convert.graphs import operator_of, stored_tensor, subgraphs_of
-from farm.workers.convert.weightless import absent, all_graph_protos, in_memory, is_large, weights_swapped
+from farm.workers.convert.weightless import absent, in_memory, is_large, weights_swapped
 from farm.workers.task import BuildTask
 
 _ZEROS = "zeros.bin"

@@ -54,18 +54,3 @@ def weights_swapped(
 def weightless_proto(model: ir.Model) -> onnx.ModelProto:
     with weights_swapped(model, lambda _, tensor: absent(tensor)):
         return ir.serde.serialize_model(model)
-
-
-def all_graph_protos(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
-    """For reading only: a function's body is given as a copy."""
-    for root in (model.graph, *(onnx.GraphProto(node=function.node) for function in model.functions)):
-        yield from graph_protos(root)
-
-
-def graph_protos(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """A graph and all the bodies inside it."""
-    yield graph
-    for node in graph.node:
-        for found in node.attribute:
-            if found.type == onnx.AttributeProto.GRAPH:
-                yield from graph_protos(found.g)

@@ -3,12 +3,14 @@
 Each changes the model in place, and says whether it found anything to change.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+
+from farm.models.graph_protos import all_graph_protos, graph_protos
 
 _REPLACED = (TensorProto.BFLOAT16, TensorProto.DOUBLE)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
@@ -27,7 +29,8 @@ def make_weights_unsigned(model: onnx.ModelProto) -> bool:
     graph = model.graph
     signed = {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.INT8}
     shifted: dict[str, str] = {}
-    for node in _nodes(graph.node) if signed else ():
+    nodes = (node for body in graph_protos(graph) for node in body.node)
+    for node in nodes if signed else ():
         if node.op_type not in _INTEGER_PRODUCTS:
             continue
         weight, zero = _INTEGER_PRODUCTS[node.op_type]
@@ -56,8 +59,8 @@ def lower_versions(model: onnx.ModelProto) -> bool:
     """Exporters stamp the newest opset that they know, whether or not any operator needs it."""
     changed = model.ir_version > _SETTLED_IR_VERSION
     model.ir_version = min(model.ir_version, _SETTLED_IR_VERSION)
-    bodies = [model.graph.node, *(function.node for function in model.functions)]
-    operators = {node.op_type for body in bodies for node in _nodes(body) if node.domain in ("", "ai.onnx")}
+    nodes = (node for graph in all_graph_protos(model) for node in graph.node)
+    operators = {node.op_type for node in nodes if node.domain in ("", "ai.onnx")}
     for opsets in (model.opset_import, *(function.opset_import for function in model.functions)):
         for opset in opsets:
             if opset.domain in ("", "ai.onnx"):
@@ -69,13 +72,6 @@ def lower_versions(model: onnx.ModelProto) -> bool:
                 changed |= lowered != opset.version
                 opset.version = lowered
     return changed
-
-
-def _nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from _nodes(attribute.g.node)
 
 
 def compute_in_float32(model: onnx.ModelProto, folder: Path) -> bool:

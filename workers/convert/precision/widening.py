@@ -3,12 +3,12 @@
 import onnx
 import onnx_ir as ir
 
+from farm.models.graph_protos import all_graph_protos
 from farm.workers.convert.context import Context
 from farm.workers.convert.precision.flow import Flow
 from farm.workers.convert.precision.retype import retype
 from farm.workers.convert.precision.sensitive import spelt_out_norms
 from farm.workers.convert.precision.slots import HALVES, float_slots, working_type
-from farm.workers.convert.weightless import all_graph_protos
 
 
 def widen(context: Context) -> None:
