@@ -100,13 +100,13 @@ def report_latency(name, latency):
 
 
 def report_overhead(name, overhead):
+    """A call has no graph until its shape and addresses have come back."""
     rows = [
-        (name, "x".join(map(str, shape)), *(f"{ms:.3f}" if ms else "-" for ms in times), times[2] / times[0])
-        for shape, times in overhead.items()
+        (name, "x".join(map(str, shape)), *(f"{t:.3f}" for t in ms), ms[2] / ms[0], ms[3] / ms[0])
+        for shape, ms in overhead.items()
     ]
-    show(
-        ("Model", "Shape", "Bare enqueue, ms", "Bare graph, ms", "Engine, ms", "Engine / bare enqueue"), rows
-    )
+    ways = ("Bare enqueue", "Bare graph", "Engine with no graph", "Engine")
+    show(("Model", "Shape", *(f"{way}, ms" for way in ways), *(f"{way} / bare" for way in ways[2:])), rows)
     return all(row[-1] <= 1.1 for row in rows)
 
 

@@ -17,7 +17,7 @@ from farm import Engine, tensorrt_api
 from farm.manifest import ENGINE_FILE, MANIFEST_FILE, RUNTIME_CACHE_FILE, Manifest
 from farm.runtime.cuda import open_gpu
 from farm.runtime.kernel_cache import Machine, StoredKernels
-from farm.shapes.profile import first_fit, is_exact
+from farm.shapes.profile import first_fit
 
 WARM_UP_CALLS = 7_000  # enough changes of shape for a range's context to be renewed twice
 ROUNDS = 6  # the contenders take turns, so that drift in the machine falls on all alike
@@ -130,7 +130,7 @@ def time_overheads(name, folder):
 
 
 def time_overhead(engine, host_feed):
-    """Median ms of a bare enqueue and wait, of a bare graph launch and wait, and of `Engine.run`.
+    """Median ms of a bare enqueue, of a bare graph launch, and of `Engine.run` with and without its graph.
 
     All use the engine's own context, call by call in turn: two contexts of one profile can differ by 15%.
     """
@@ -138,8 +138,8 @@ def time_overhead(engine, host_feed):
     for _ in range(2):
         engine.run(feed)
         settle()
-    profile = profile_for(engine, host_feed)
-    context, stream = runner.contexts[profile]._context, runner._stream
+    owner = runner.contexts[profile_for(engine, host_feed)]
+    context, stream = owner._context, runner._stream
 
     def enqueue():
         assert context.execute_async_v3(stream.handle)
@@ -149,18 +149,20 @@ def time_overhead(engine, host_feed):
         stream.launch(graph)
         stream.wait()
 
+    def run_without_graph():
+        replays, owner.replays = owner.replays, None
+        engine.run(feed)
+        owner.replays = replays
+
     with runner.engine.gpu:
-        graph = None
-        if is_exact(engine.profiles[profile]):
-            graph = stream.capture(lambda: context.execute_async_v3(stream.handle))
-        calls = [enqueue, launch if graph else None, lambda: engine.run(feed)]
-        times = {call: [] for call in calls if call}
+        graph = stream.capture(lambda: context.execute_async_v3(stream.handle))
+        times = {call: [] for call in (enqueue, launch, run_without_graph, lambda: engine.run(feed))}
         for _ in range(300):
             for call, taken in times.items():
                 start = time.perf_counter()
                 call()
                 taken.append(time.perf_counter() - start)
-    return [call and 1e3 * float(np.median(times[call])) for call in calls]
+    return [1e3 * float(np.median(taken)) for taken in times.values()]
 
 
 def time_loading(folder, feed, with_cache):

@@ -53,8 +53,8 @@ class ProfileContext:
         self._stream = stream
         # Each graph is kept with its layout, whose shape tensors it may read.
         self.replays: Replays[tuple[Graph, Layout]] | None = None
-        if exact and not any(port.on_host for port in engine.outputs):
-            self.replays = Replays()
+        if not any(port.on_host for port in engine.outputs):
+            self.replays = Replays(exact=exact)
         self._activations: DeviceBlock | None = None
         self.late: LateOutputs | None = None
         self._late_names: set[str] = set()
@@ -93,7 +93,7 @@ class ProfileContext:
     def enqueue(self, layout: Layout, addresses: Addresses) -> None:
         """`addresses` has one for each of the layout's inputs, then each of its outputs."""
         replays = self.replays
-        if replays and (found := replays.graphs.get(addresses)):
+        if replays and (replays.exact or layout is self._layout) and (found := replays.find(addresses)):
             self._stream.launch(found[0])
             return
         with CAPTURES:
@@ -173,6 +173,8 @@ class ProfileContext:
             raise self._failure(f"take an allocator for {name}")
 
     def _set_shapes(self, layout: Layout) -> None:
+        if self.replays:
+            self.replays.leave_shape()
         if self._context is None or self._shape_changes >= self._factory.shape_changes_allowed:
             self._renew()
         self._shape_changes += 1

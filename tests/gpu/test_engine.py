@@ -48,6 +48,27 @@ def test_each_profile_gets_a_context_on_first_use_and_exact_ones_replay(folder):
     assert [bool(context.graphs) for context in contexts.values()] == [True, True, False]
 
 
+def test_a_range_replays_while_its_shape_stays(folder):
+    engine = Engine.load(folder)
+    context = engine._runner.prepare(2)
+    for rows in (5, 900, 5):
+        check(engine, rows, 0)
+        assert not context.graphs
+        for seed in range(120):  # past the end of the first graph
+            check(engine, rows, seed)
+            check(engine, 4, seed)  # another profile, in the same activation memory
+        assert context.graphs == 1
+
+
+def test_a_range_replays_for_each_value_of_a_shape_tensor(load):
+    graph = "(float[n] x, int64[2] shape) => (float[a, b] y) { r = Reshape(x, shape) y = Transpose(r) }"
+    engine = load(graph, [{"x": between((4,), (64,)), "shape": between((2, 2), (8, 8), "values")}])
+    for shape in ((3, 8), (4, 6), (3, 8)):
+        for seed in range(40):
+            x = np.arange(24, dtype=np.float32) + seed
+            np.testing.assert_array_equal(engine.run({"x": x, "shape": shape})["y"], x.reshape(shape).T)
+
+
 def test_a_shape_that_fits_no_profile_shows_the_nearest_and_is_counted(folder, tmp_path):
     recorder = ShapeRecorder(tmp_path / "shapes.jsonl")
     engine = Engine.load(folder, recorder=recorder)
@@ -108,7 +129,7 @@ def test_one_engine_is_captured_while_another_runs(tmp_path):
         while not done.is_set():
             running.run({"x0": np.ones((5, 64), np.float32)})
 
-    running._runner.prepare(1)
+    running._runner.prepare(1).replays = None
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(keep_running)
         try:

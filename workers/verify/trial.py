@@ -108,9 +108,10 @@ class Trial:
             self._comparison.add(case, expected, actual)
 
     def _run_engine(self, case: Case) -> dict[str, Array]:
-        """An exact profile is checked as it will be served: on the replay of its graph."""
+        """A profile is checked as it will be served: on the replay of its graph."""
         outputs = self._runner.run(case.feed, profile=case.profile)
-        if case.profile is not None and self._runner.contexts[case.profile].replays:
+        if case.profile is not None and (replays := self._runner.contexts[case.profile].replays):
+            replays.sightings_needed = 2
             for _ in range(2):
                 outputs = self._runner.run(case.feed, profile=case.profile)
         return outputs
