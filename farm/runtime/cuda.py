@@ -143,6 +143,10 @@ class Stream:
         if size:
             call(driver.cuMemcpyDtoDAsync, target, source, size, self._stream)
 
+    def fill(self, target: int, byte: int, size: int) -> None:
+        if size:
+            call(driver.cuMemsetD8Async, target, byte, size, self._stream)
+
     def launch(self, graph: Graph) -> None:
         call(driver.cuGraphLaunch, graph.handle, self._stream)
 

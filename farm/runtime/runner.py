@@ -65,6 +65,11 @@ class Runner:
         with self._lock, self.engine.gpu, CAPTURES:
             return self._context(profile)
 
+    def fill_activations(self, byte: int) -> None:
+        """Overwrite the memory that the profiles share, which no call may rely on."""
+        with self._lock, self.engine.gpu:
+            self._stream.fill(self._activations.pointer, byte, self._activations.size)
+
     def _run(
         self, feed: Mapping[str, Any], on_device: bool | None, profile: int | None, observe: Observer | None
     ) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Compare outputs with the reference's, case by case, and sum that up as a `Verification`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -38,8 +39,17 @@ class Comparison:
         self._notes: list[str] = []
         self._failures: list[str] = []
 
-    def add(self, case: Case, expected: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
-        """The case's own answers, where it has them, take the place of `expected`."""
+    def add(
+        self,
+        case: Case,
+        expected: Mapping[str, Array],
+        actual: Mapping[str, Array],
+        strays: Mapping[str, Array] | None = None,
+    ) -> None:
+        """The case's own answers, where it has them, take the place of `expected`.
+
+        `strays` are outputs that came out otherwise when the case was run again. They must match too.
+        """
         expected = {**expected, **case.read_answers()}
         self._cases += 1
         for name, measures in self._measures.items():
@@ -48,6 +58,9 @@ class Comparison:
                 continue
             with np.errstate(all="ignore"):
                 measures.append(self._measure(case, name, expected[name], actual[name]))
+                if strays and name in strays:
+                    again = self._measure(case, name, expected[name], strays[name])
+                    measures.append(replace(again, label=f"{case.label}, run again"))
 
     def add_alone(self, case: Case, why: str) -> None:
         """Count a case that ran with nothing to compare it with."""

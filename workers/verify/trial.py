@@ -17,6 +17,7 @@ from farm.workers.verify.cases import Case, make_cases, traffic_cases
 from farm.workers.verify.comparison import Comparison
 from farm.workers.verify.inputs import Array
 from farm.workers.verify.reference import Reference, ReferenceFailedError, ReferenceTooSlowError
+from farm.workers.verify.repeats import strays_on_repeat
 
 _REFERENCE_SECONDS = 60  # for a generated case, should its cost have been underrated
 _WARMING_SECONDS = 30
@@ -92,29 +93,22 @@ class Trial:
         }:
             expected = answers
         try:
-            actual = self._run_engine(case)
+            actual = self._runner.run(case.feed, profile=case.profile)
         except InputError as error:
             if expected is None and self._model_rejects(case):
                 self._comparison.note(f"{case.label} was not run: the model does not accept its shapes")
             else:
                 self._comparison.fail(case, error.message)
             return
-        if expected is None and self._reference and case.too_costly and any(map(_has_nan, actual.values())):
+        strays = strays_on_repeat(self._runner, case, actual)
+        is_suspect = bool(strays) or any(map(_has_nan, actual.values()))
+        if expected is None and self._reference and case.too_costly and is_suspect:
             with suppress(ReferenceFailedError):  # now it is worth the cost
                 expected = self._expect(self._reference, case)
         if expected is None:
             self._comparison.add_alone(case, why_alone)
         else:
-            self._comparison.add(case, expected, actual)
-
-    def _run_engine(self, case: Case) -> dict[str, Array]:
-        """A profile is checked as it will be served: on the replay of its graph."""
-        outputs = self._runner.run(case.feed, profile=case.profile)
-        if case.profile is not None and (replays := self._runner.contexts[case.profile].replays):
-            replays.sightings_needed = 2
-            for _ in range(2):
-                outputs = self._runner.run(case.feed, profile=case.profile)
-        return outputs
+            self._comparison.add(case, expected, actual, strays)
 
     def _fits(self, case: Case) -> bool:
         shapes = {name: array.shape for name, array in case.feed.items()}

@@ -172,3 +172,12 @@ def test_a_frameworks_own_answers_outrank_onnxruntimes(start, tmp_path):
         comparison = start()
         comparison.add(Case("sample 0", dict, answers=tmp_path / "answers.npz"), {"y": VALUES}, {"y": actual})
         assert comparison.result().outcome == outcome
+
+
+def test_an_output_that_strays_when_run_again_is_held_to_the_same_tolerance(start):
+    for stray, outcome in [(VALUES + 1e-6 * NOISE, "passed"), (changed(VALUES, 5, 1000), "mismatch")]:
+        comparison = start()
+        comparison.add(Case("sample 0", dict), {"y": VALUES}, {"y": VALUES}, {"y": stray})
+        result = comparison.result()
+        assert (result.outcome, result.cases) == (outcome, 1)
+    assert result.reason.startswith("output y, sample 0, run again: 1 of 1,000 elements differ")
