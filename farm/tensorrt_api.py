@@ -36,6 +36,7 @@ class TensorRT:
         self.flavour = flavour
         self.module = module
         self.version: str = module.__version__
+        self.release = tuple(map(int, self.version.split(".")[:2]))
         self.echo = False  # a build prints TensorRT's warnings and errors, for the job's log
         self._errors: deque[str] = deque(maxlen=200)
         self.logger = self._make_logger()

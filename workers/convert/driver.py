@@ -19,6 +19,7 @@ from farm.workers.convert.passes import (
     functions,
     high_rank,
     inputs,
+    joins,
     loop_ends,
     loops,
     low_rank,
@@ -130,6 +131,7 @@ def repair(context: Context) -> None:
     if context.edits != edits or not was_final:
         _settle(context)
     split_products(context)
+    joins.unfuse_joins(context)
     is_cured = was_refused and not context.complaints()
     if context.upgraded_from and (is_cured or len(context.repairs) > asked_for):
         context.record("opset", f"the opset is raised from {context.upgraded_from} to {context.opset}")

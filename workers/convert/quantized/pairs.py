@@ -57,9 +57,9 @@ def _needs_missing_kernel(context: Context, dequantizer: ir.Node) -> bool:
         return False
     if code_type(dequantizer) == _TYPE.INT4:
         return not codes.runs_in_half(context, dequantizer.inputs[1])
-    version = tuple(map(int, context.probe.tensorrt.version.split(".")[:2]))
+    release = context.probe.tensorrt.release
     readers = {reader.op_type for reader in dequantizer.outputs[0].consumers()}
-    return version <= _LAST_WITHOUT_INT8_CONVOLUTIONS and not readers.isdisjoint({"Conv", "ConvTranspose"})
+    return release <= _LAST_WITHOUT_INT8_CONVOLUTIONS and not readers.isdisjoint({"Conv", "ConvTranspose"})
 
 
 def _is_float(node: ir.Node) -> bool:

@@ -1,0 +1,25 @@
+"""Kernels that are wrong only at times."""
+
+import pytest
+
+from farm import tensorrt_api
+from farm.runtime.cuda import open_gpu
+from farm.workers.convert.passes import joins
+from farm.workers.pipeline import run_pipeline
+from tests.support.join_examples import RACING, SAFE
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("precision", ["model", "fp16"])
+@pytest.mark.parametrize("name", RACING | SAFE)
+def test_joined_convolutions_are_right_every_time(name, precision, tmp_path):
+    found = run_pipeline((RACING | SAFE)[name].task(tmp_path, precision)).verification
+    assert (found.level, found.outcome) == ("engine", "passed"), found.reason
+
+
+def test_verification_catches_the_race_that_the_converter_avoids(tmp_path, monkeypatch):
+    if open_gpu(0).capability != 90 or tensorrt_api.load("rtx").release > (1, 6):
+        pytest.skip("the race is known only on Hopper")
+    monkeypatch.setattr(joins, "unfuse_joins", lambda _: None)
+    assert run_pipeline(RACING["shortcut"].task(tmp_path)).verification.outcome == "mismatch"

@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+
+from farm import tensorrt_api
+from farm.spec import BuilderOptions
+from farm.workers.convert import convert
+from farm.workers.verify.reference import Reference
+from tests.support.join_examples import RACING, SAFE
+from tests.support.product_examples import PRODUCTS
+from tests.support.repairs import build, repair_names
+
+
+@pytest.fixture(autouse=True)
+def _release_that_races(monkeypatch):
+    monkeypatch.setattr(tensorrt_api.load("rtx"), "release", (1, 6))
+
+
+@pytest.mark.parametrize("name", RACING)
+def test_a_join_that_may_race_gets_its_own_kernel_and_keeps_its_values(name, tmp_path):
+    task, x = RACING[name].task(tmp_path), RACING[name].feed["x"].copy()
+    conversion, _ = build(task)
+    assert [(repair.name, repair.nodes) for repair in conversion.repairs] == [("unfused-join", ("subject",))]
+    assert b"Isna" in (task.folder / "model.plan").read_bytes()  # a kernel is named after its steps
+    x[0, 0, 0, 0], x[0, 0, 30, 30] = np.nan, np.inf
+    expected, actual = (Reference(path).run({"x": x}) for path in (task.model, conversion.model_path(task)))
+    np.testing.assert_array_equal(actual["y"], expected["y"])
+
+
+@pytest.mark.parametrize("name", SAFE)
+def test_a_join_with_a_kernel_between_its_operands_is_left(name, tmp_path):
+    assert not convert(SAFE[name].task(tmp_path)).repairs
+
+
+def test_the_joins_of_a_split_product_are_mended_too(tmp_path):
+    conversion = convert(PRODUCTS["conv"].task(tmp_path, builder=BuilderOptions(tf32=False)))
+    assert repair_names(conversion) >= {"full-products", "unfused-join"}
+
+
+def test_a_release_that_does_not_run_on_hopper_is_left_to_fuse(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensorrt_api.load("rtx"), "release", (1, 7))
+    assert not convert(RACING["shortcut"].task(tmp_path)).repairs
