@@ -10,8 +10,7 @@ def _joining(body):
         h = Relu(c)
         r = Conv(h, up)
         {body}
-        k = Relu(j)
-        y = Conv(k, down)
+        y = Conv(j, down)
     }}"""
     weights = {
         "square": floats(64, 64, 3, 3, scale=1 / 24),

@@ -232,7 +232,7 @@ class Context:
     @cached_property
     def _types_as_read(self) -> frozenset[int]:
         found: set[int] = set()
-        for graph in self._graphs_as_read:
+        for graph in self.graphs_as_read:
             found.update(value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))
             found.update(weight.data_type for weight in graph.initializer)
         for node in self._nodes_as_read():
@@ -240,8 +240,8 @@ class Context:
         return frozenset(found)
 
     @cached_property
-    def _graphs_as_read(self) -> list[onnx.GraphProto]:
+    def graphs_as_read(self) -> list[onnx.GraphProto]:
         return list(all_graph_protos(self.proto))
 
     def _nodes_as_read(self) -> Iterator[onnx.NodeProto]:
-        return (node for graph in self._graphs_as_read for node in graph.node)
+        return (node for graph in self.graphs_as_read for node in graph.node)

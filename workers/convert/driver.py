@@ -28,6 +28,7 @@ from farm.workers.convert.passes import (
     nonzero,
     one_dimensional,
     sequences,
+    signed_products,
     squeeze,
     types,
 )
@@ -131,6 +132,7 @@ def repair(context: Context) -> None:
     if context.edits != edits or not was_final:
         _settle(context)
     split_products(context)
+    signed_products.keep_signs(context)
     joins.unfuse_joins(context)
     is_cured = was_refused and not context.complaints()
     if context.upgraded_from and (is_cured or len(context.repairs) > asked_for):

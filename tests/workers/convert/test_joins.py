@@ -19,7 +19,7 @@ def _release_that_races(monkeypatch):
 def test_a_join_that_may_race_gets_its_own_kernel_and_keeps_its_values(name, tmp_path):
     task, x = RACING[name].task(tmp_path), RACING[name].feed["x"].copy()
     conversion, _ = build(task)
-    assert [(repair.name, repair.nodes) for repair in conversion.repairs] == [("unfused-join", ("subject",))]
+    assert [repair.nodes for repair in conversion.repairs if repair.name == "unfused-join"] == [("subject",)]
     assert b"Isna" in (task.folder / "model.plan").read_bytes()  # a kernel is named after its steps
     x[0, 0, 0, 0], x[0, 0, 30, 30] = np.nan, np.inf
     expected, actual = (Reference(path).run({"x": x}) for path in (task.model, conversion.model_path(task)))
@@ -28,7 +28,7 @@ def test_a_join_that_may_race_gets_its_own_kernel_and_keeps_its_values(name, tmp
 
 @pytest.mark.parametrize("name", SAFE)
 def test_a_join_with_a_kernel_between_its_operands_is_left(name, tmp_path):
-    assert not convert(SAFE[name].task(tmp_path)).repairs
+    assert "unfused-join" not in repair_names(convert(SAFE[name].task(tmp_path)))
 
 
 def test_the_joins_of_a_split_product_are_mended_too(tmp_path):

@@ -22,6 +22,11 @@ def widened(b: Builder, value: ir.Value) -> ir.Value:
     return b.cast(value, INT32 if dtype.bitwidth < 32 or dtype == INT32 else INT64)
 
 
+def opaque(b: Builder, value: ir.Value) -> ir.Value:
+    """The same floats, by way of the plainest step that TensorRT neither drops nor sees through."""
+    return b.Where(b.IsNaN(value), np.nan, value)
+
+
 def extremes(dtype: ir.DataType) -> tuple[float, float]:
     """Values that none of the type is below, and above."""
     return (-np.inf, np.inf) if dtype.is_floating_point() else (int(dtype.min), int(dtype.max))

@@ -4,24 +4,25 @@ On Hopper, such a kernel starts while the one before it still writes, and reads 
 waiting. Some calls then give wrong values. From 1.7, TensorRT-RTX does not run on Hopper.
 """
 
-import math
-
 import onnx_ir as ir
 
 from farm.workers.convert.builder import Builder
 from farm.workers.convert.context import Context
+from farm.workers.convert.graphs import REARRANGING
+from farm.workers.convert.operators.idioms import opaque
 from farm.workers.convert.rewriting import replace_node
 
 _LAST_THAT_RACES = (1, 6)
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _JOINS = frozenset({"Add", "Div", "Max", "Mean", "Min", "Mul", "Pow", "PRelu", "Sub", "Sum"})
 # These may run inside the kernel of the convolution before them, or need no kernel.
-_FUSIBLE = _JOINS | {
-    *("Abs", "BatchNormalization", "Cast", "Ceil", "Celu", "Clip", "Cos", "Elu", "Erf", "Exp", "Floor"),
-    *("Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Log", "Mish", "Neg", "Reciprocal", "Relu", "Round"),
-    *("Selu", "Sigmoid", "Sin", "Softplus", "Softsign", "Sqrt", "Swish", "Tanh"),
-    *("Dropout", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
-}
+_FUSIBLE = (
+    _JOINS
+    | REARRANGING
+    | {"Abs", "BatchNormalization", "Cast", "Ceil", "Celu", "Clip", "Cos", "Dropout", "Elu", "Erf", "Exp"}
+    | {"Floor", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Log", "Mish", "Neg", "Reciprocal", "Relu"}
+    | {"Round", "Selu", "Sigmoid", "Sin", "Slice", "Softplus", "Softsign", "Split", "Sqrt", "Swish", "Tanh"}
+)
 
 
 def unfuse_joins(context: Context) -> None:
@@ -74,9 +75,5 @@ def _has_convolution_between(first: ir.Node, last: ir.Node, places: dict[ir.Node
 
 
 def _in_its_own_kernel(context: Context, join: ir.Node, b: Builder) -> ir.Value:
-    """The Where changes no value. It is the plainest step that TensorRT neither drops nor fuses."""
-    operands = (
-        b.Where(b.IsNaN(value), math.nan, value) if value and value.dtype == join.outputs[0].dtype else value
-        for value in join.inputs
-    )
+    operands = (opaque(b, v) if v and v.dtype == ir.DataType.FLOAT else v for v in join.inputs)
     return b.again(join, *operands)[0]

@@ -12,13 +12,12 @@ import onnx_ir as ir
 from farm.errors import listed
 from farm.workers.convert.builder import Builder
 from farm.workers.convert.context import Context
-from farm.workers.convert.graphs import input_at, required_inputs
+from farm.workers.convert.graphs import REARRANGING, input_at, required_inputs
 from farm.workers.convert.rewriting import Replacement, replace_node, rewrite
 from farm.workers.verify.graph_facts import HIDDEN_PRODUCTS
 
 _T = ir.DataType
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
-_REARRANGING = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _TF32_BITS = np.uint32(0xFFFFE000)
 _TF32_INTEGERS = 2048.0
 _LARGEST = float(_T.BFLOAT16.max)
@@ -56,7 +55,7 @@ def _has_two_factors(node: ir.Node) -> bool:
 
 def _is_dequantized(value: ir.Value) -> bool:
     """Splitting such a factor would keep TensorRT from using its quantized kernels."""
-    while (maker := value.producer()) and maker.op_type in _REARRANGING:
+    while (maker := value.producer()) and maker.op_type in REARRANGING:
         (value,) = required_inputs(maker, 1)
     return maker is not None and maker.op_type == "DequantizeLinear"
 

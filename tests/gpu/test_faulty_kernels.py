@@ -1,4 +1,4 @@
-"""Kernels that are wrong only at times."""
+"""Graphs that TensorRT builds into wrong kernels, unless the converter sees to them."""
 
 import pytest
 
@@ -7,6 +7,7 @@ from farm.runtime.cuda import open_gpu
 from farm.workers.convert.passes import joins
 from farm.workers.pipeline import run_pipeline
 from tests.support.join_examples import RACING, SAFE
+from tests.support.sign_examples import AT_RISK, NOT_AT_RISK
 
 pytestmark = pytest.mark.gpu
 
@@ -15,6 +16,13 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("name", RACING | SAFE)
 def test_joined_convolutions_are_right_every_time(name, precision, tmp_path):
     found = run_pipeline((RACING | SAFE)[name].task(tmp_path, precision)).verification
+    assert (found.level, found.outcome) == ("engine", "passed"), found.reason
+
+
+@pytest.mark.parametrize("precision", ["model", "fp16", "bf16"])
+@pytest.mark.parametrize("name", AT_RISK | NOT_AT_RISK)
+def test_a_product_keeps_its_sign(name, precision, tmp_path):
+    found = run_pipeline((AT_RISK | NOT_AT_RISK)[name].task(tmp_path, precision)).verification
     assert (found.level, found.outcome) == ("engine", "passed"), found.reason
 
 
