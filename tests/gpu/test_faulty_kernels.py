@@ -1,11 +1,16 @@
 """Graphs that TensorRT builds into wrong kernels, unless the converter sees to them."""
 
+import itertools
+
 import pytest
 
 from farm import tensorrt_api
+from farm.runtime.bundle import Bundle
 from farm.runtime.cuda import open_gpu
+from farm.runtime.runner import Runner
 from farm.workers.convert.passes import joins
 from farm.workers.pipeline import run_pipeline
+from tests.support.bundles import SANDWICH, bundle_task, matrices
 from tests.support.join_examples import RACING, SAFE
 from tests.support.sign_examples import AT_RISK, NOT_AT_RISK
 
@@ -31,3 +36,18 @@ def test_verification_catches_the_race_that_the_converter_avoids(tmp_path, monke
         pytest.skip("the race is known only on Hopper")
     monkeypatch.setattr(joins, "unfuse_joins", lambda _: None)
     assert run_pipeline(RACING["shortcut"].task(tmp_path)).verification.outcome == "mismatch"
+
+
+@pytest.mark.parametrize("kind", [Runner, Bundle])
+def test_a_result_that_is_wrong_in_one_run_of_a_case_is_a_mismatch(kind, tmp_path, monkeypatch):
+    run, calls = kind.run, itertools.count(1)
+
+    def wrong_once(*arguments, **options):
+        outputs = run(*arguments, **options)
+        return outputs | {"y": outputs["y"] + 1} if next(calls) == 3 else outputs
+
+    monkeypatch.setattr(kind, "run", wrong_once)
+    task = bundle_task(tmp_path, SANDWICH, matrices(3)) if kind is Bundle else SAFE["silu"].task(tmp_path)
+    found = run_pipeline(task).verification
+    assert found.outcome == "mismatch"
+    assert found.reason.startswith("output y, sample 0, run again: ")

@@ -1,8 +1,9 @@
 """Hold a bundle to the original model: on a GPU, or else with its converted graphs in onnxruntime."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -27,9 +28,11 @@ from farm.workers.task import BuildTask, Conversion
 from farm.workers.verify.comparison import Comparison
 from farm.workers.verify.inputs import Array
 from farm.workers.verify.reference import Reference, ReferenceFailedError
+from farm.workers.verify.repeats import strays_on_repeat
 
 if TYPE_CHECKING:
     from farm.runtime.bundle import Bundle
+    from farm.runtime.runner import Runner
 
 Values = dict[str, Any]
 _NOT_NUMBERS = ("string", "sequence", "map", "optional")
@@ -43,7 +46,9 @@ def verify_on_gpu(task: BuildTask, whole: Conversion, result: BuildResult) -> Ve
         if error.code == "damaged-engine":
             return Verification(level="engine", outcome="mismatch", reason=error.message)
         return Verification(reason=error.message)
-    verification = _compare(task, whole, result, "engine", bundle.run, bundle.fallbacks)
+    verification = _compare(
+        task, whole, result, "engine", bundle.run, bundle.fallbacks, bundle.runners.values()
+    )
     verification = verification.model_copy(update={"gpu": str(bundle.gpu)})
     if not verification.cases:
         return verification.model_copy(update={"outcome": "not-run"})
@@ -137,6 +142,7 @@ def _compare(
     level: Literal["engine", "graph"],
     run: Callable[[Values], Values],
     fallbacks: Mapping[str, int],
+    runners: Collection["Runner"] = (),
 ) -> Verification:
     comparison = Comparison(task, whole, level)
     original = _open_original(whole.reference_path(task), result)
@@ -153,6 +159,9 @@ def _compare(
         before = dict(fallbacks)
         try:
             actual = run(case.feed)
+            numbers = {t.name: actual[t.name] for t in result.outputs if t.dtype not in _NOT_NUMBERS}
+            is_repeated = runners and numbers and expected is not None
+            strays = strays_on_repeat(runners, partial(run, case.feed), numbers) if is_repeated else {}
         except GpuMemoryError:
             comparison.note(f"{case.label} was not run: it does not fit in this GPU's memory")
             continue
@@ -169,7 +178,8 @@ def _compare(
             comparison.add_alone(case, "the reference would cost too much")
         else:
             pairs = {t.name: _as_numbers(expected[t.name], actual[t.name]) for t in result.outputs}
-            comparison.add(case, *({name: pair[side] for name, pair in pairs.items()} for side in (0, 1)))
+            wanted, got = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
+            comparison.add(case, wanted, got, strays)
             compared.append((case, expected))
     given = task.spec.verify
     # A tolerance that the user set is held to, whatever the model is like.

@@ -57,10 +57,11 @@ class Comparison:
                 measures.append(Measure(case.label, fault="it is missing"))
                 continue
             with np.errstate(all="ignore"):
-                measures.append(self._measure(case, name, expected[name], actual[name]))
+                runs = [self._measure(case, name, expected[name], actual[name])]
                 if strays and name in strays:
                     again = self._measure(case, name, expected[name], strays[name])
-                    measures.append(replace(again, label=f"{case.label}, run again"))
+                    runs.append(replace(again, label=f"{case.label}, run again"))
+            measures.append(max(runs, key=lambda run: (bool(run.fault), run.outside, run.max_abs)))
 
     def add_alone(self, case: Case, why: str) -> None:
         """Count a case that ran with nothing to compare it with."""

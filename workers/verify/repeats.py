@@ -2,12 +2,15 @@
 
 import math
 import time
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from farm.runtime.runner import Runner
-from farm.workers.verify.cases import Case
 from farm.workers.verify.inputs import Array
+
+if TYPE_CHECKING:
+    from farm.runtime.runner import Runner
 
 _REPEATS = 7
 _REPEATS_TO_A_REPLAY = 2
@@ -16,12 +19,14 @@ _SECONDS = 1.0
 _LITTER = 0x64
 
 
-def strays_on_repeat(runner: Runner, case: Case, first: dict[str, Array]) -> dict[str, Array]:
-    """For each output that does not always equal that of the `first` run, the one that is furthest from it.
+def strays_on_repeat(
+    runners: Collection["Runner"], run: Callable[[], Mapping[str, Array]], first: Mapping[str, Array]
+) -> dict[str, Array]:
+    """For each output of the `first` run that does not always come out so, the value that is furthest off.
 
-    The later runs replay a graph, as they will in service, and its kernels overlap the most.
+    The later runs replay graphs, as they will in service, and there the kernels overlap the most.
     """
-    for context in runner.contexts.values():
+    for context in (context for runner in runners for context in runner.contexts.values()):
         if context.replays:
             context.replays.sightings_needed = _REPEATS_TO_A_REPLAY
     strays: dict[str, Array] = {}
@@ -30,10 +35,12 @@ def strays_on_repeat(runner: Runner, case: Case, first: dict[str, Array]) -> dic
     for repeat in range(_REPEATS):
         if repeat >= _REPEATS_TO_A_REPLAY and time.monotonic() > deadline:
             break
-        runner.fill_activations(_LITTER)  # or what is read too early would be the last run's right value
-        for name, array in runner.run(case.feed, profile=case.profile).items():
-            if (gap := distance(first[name], array)) > distances[name]:
-                strays[name], distances[name] = array, gap
+        for runner in runners:  # or what is read too early would be the last run's right value
+            runner.fill_activations(_LITTER)
+        again = run()
+        for name in first:
+            if (gap := distance(first[name], again[name])) > distances[name]:
+                strays[name], distances[name] = again[name], gap
     return strays
 
 

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -92,15 +93,16 @@ class Trial:
             p.name for p in self._engine.outputs
         }:
             expected = answers
+        run = partial(self._runner.run, case.feed, profile=case.profile)
         try:
-            actual = self._runner.run(case.feed, profile=case.profile)
+            actual = run()
         except InputError as error:
             if expected is None and self._model_rejects(case):
                 self._comparison.note(f"{case.label} was not run: the model does not accept its shapes")
             else:
                 self._comparison.fail(case, error.message)
             return
-        strays = strays_on_repeat(self._runner, case, actual)
+        strays = strays_on_repeat([self._runner], run, actual)
         is_suspect = bool(strays) or any(map(_has_nan, actual.values()))
         if expected is None and self._reference and case.too_costly and is_suspect:
             with suppress(ReferenceFailedError):  # now it is worth the cost
