@@ -8,7 +8,7 @@ _WEIGHTS = {
     "w": floats(32, 32, 1, 1, scale=0.2),
     "wide": floats(32, 32, 3, 3, scale=0.06),
     "gains": floats(32, 1, 1),
-    "zeros": np.zeros((32, 1, 1), np.float32),
+    "zero": np.float32(0),
     "half": np.float32(0.5),
 }
 _POOLED = "p = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(x)"
@@ -32,7 +32,7 @@ AT_RISK = {
     "by-a-gate": _product("a = Conv(x, w) g = GlobalAveragePool(u) [subject] m = Mul(a, g) y = Relu(m)"),
     "by-weights": _product(f"{_POOLED} [subject] m = Mul(p, gains) y = Relu(m)"),
     "over-weights": _product(f"{_POOLED} [subject] m = Div(p, gains) y = Relu(m)"),
-    "plus-zeros": _product(f"{_POOLED} [subject] m = Mul(p, gains) s = Add(m, zeros) y = Relu(s)"),
+    "plus-zero": _product(f"{_POOLED} [subject] m = Mul(p, gains) s = Add(m, zero) y = Relu(s)"),
     "transposed": _product("t = Transpose<perm = [0, 1, 3, 2]>(x) [subject] m = Mul(t, u) y = Abs(m)"),
 }
 NOT_AT_RISK = {

@@ -47,18 +47,18 @@ def keep_signs(context: Context) -> None:
 
 def _may_be_at_risk(graphs: list[onnx.GraphProto]) -> bool:
     """A first look at the model as it was read, which spares most models the time to load their graph."""
-    stored = {weight.name: math.prod(weight.dims) for graph in graphs for weight in graph.initializer}
+    sizes = {weight.name: math.prod(weight.dims) for graph in graphs for weight in graph.initializer}
     products: set[str] = set()
     for node in (node for graph in graphs for node in graph.node):
         if (operator := node.op_type) == "Constant":
-            stored[node.output[0]] = sum(len(a.floats) or math.prod(a.t.dims) for a in node.attribute)
+            sizes[node.output[0]] = sum(len(a.floats) or math.prod(a.t.dims) for a in node.attribute)
         elif operator in _PRODUCTS:
-            if 1 not in map(stored.get, node.input):
+            if 1 not in map(sizes.get, node.input):
                 products.update(node.output)
         elif not products.isdisjoint(node.input):
             if operator in _READ_THE_SIGN:
                 return True
-            if operator in REARRANGING or (operator in _SUMS and stored.keys() & node.input):
+            if operator in REARRANGING or (operator in _SUMS and 1 in map(sizes.get, node.input)):
                 products.update(node.output)
     return False
 
@@ -67,7 +67,7 @@ def _products_at_risk(context: Context) -> list[ir.Node]:
     return [
         node
         for node in context.nodes(*_PRODUCTS)
-        if node.inputs[0] is not node.inputs[1]
+        if len(set(node.inputs)) > 1
         and _is_sign_read(node.outputs[0])
         and not any(map(_is_one_number, node.inputs))
     ]
@@ -85,7 +85,8 @@ def _is_sign_read(product: ir.Value) -> bool:
 
 
 def _adds_nothing(node: ir.Node) -> bool:
-    terms = map(stored_tensor, node.inputs if node.op_type in _SUMS else ())
+    """TensorRT drops a step that adds the number zero."""
+    terms = map(stored_tensor, filter(_is_one_number, node.inputs) if node.op_type in _SUMS else ())
     return any(term is not None and not term.numpy().any() for term in terms)
 
 
