@@ -12,8 +12,8 @@ from onnx_ir.passes.common import InlinePass
 from farm.errors import ModelError
 from farm.models.graph_protos import graph_protos
 from farm.models.onnx_file import external_files
-from farm.workers.convert.graphs import remove_nodes, shape_of, stored_tensor
-from farm.workers.convert.inference import is_map
+from farm.workers.convert.graphs import input_at, remove_nodes, shape_of, stored_tensor
+from farm.workers.convert.inference import is_map, schema_of
 from farm.workers.convert.weightless import absent, in_memory, is_large, weights_swapped
 
 _ONE_FILE_BYTES = 16 << 20  # more goes to a data file, which is written without being held in memory
@@ -34,6 +34,7 @@ def load_graph(proto: onnx.ModelProto, path: Path, real_inputs: Collection[str])
             InlinePass()(model)
         model.graph.sort()
         _require_producers(model)
+        _require_whole_nodes(model)
     except (ir.serde.SerdeError, ir.passes.PassError, ValueError, RuntimeError) as error:
         cause: BaseException = error
         while cause.__cause__:
@@ -129,6 +130,23 @@ def _require_producers(model: ir.Model) -> None:
                 value.producer() or value.is_graph_input() or value.is_initializer()
             ):
                 raise ValueError(f"nothing makes {value.name}, which it reads")
+
+
+def _require_whole_nodes(model: ir.Model) -> None:
+    """Passes count on what an operator's definition does not let a node leave out."""
+    for node in model.graph.all_nodes():
+        schema = None if node.domain else schema_of(node, model.opset_imports)
+        if schema is None:
+            continue
+        lacks = [
+            f"input {formal.name}"
+            for index, formal in enumerate(schema.inputs[: schema.min_input])
+            if formal.option != schema.FormalParameterOption.Optional and input_at(node, index) is None
+        ]
+        needed = (name for name, formal in schema.attributes.items() if formal.required)
+        lacks += [f"attribute {name}" for name in needed if name not in node.attributes]
+        if lacks:
+            raise ValueError(f"{node.op_type} node {node.name or '(unnamed)'} lacks its {lacks[0]}")
 
 
 def _locate_weights(model: ir.Model, files: Mapping[str, Path]) -> None:

@@ -62,7 +62,14 @@ def test_sparse_weights_are_made_dense(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "words"), [("a = Add(x, y)  y = Relu(a)", "cycle"), ("y = Add(x, lost)", "nothing makes lost")]
+    ("nodes", "words"),
+    [
+        ("a = Add(x, y)  y = Relu(a)", "cycle"),
+        ("y = Add(x, lost)", "nothing makes lost"),
+        ("[rest] y = Mod(x)", "Mod node rest lacks its input B"),
+        ("y = Softmax()", "lacks its input input"),
+        ("y = MaxPool(x)", "lacks its attribute kernel_shape"),
+    ],
 )
 def test_an_invalid_graph_is_called_so(tmp_path, nodes, words):
     with pytest.raises(ModelError, match=f"not valid ONNX.*{words}"):
