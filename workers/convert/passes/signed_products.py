@@ -13,7 +13,7 @@ from farm.workers.convert.builder import Builder
 from farm.workers.convert.context import Context
 from farm.workers.convert.graphs import REARRANGING, rank_of, static_shape, stored_tensor
 from farm.workers.convert.operators.idioms import opaque
-from farm.workers.convert.rewriting import replace_node
+from farm.workers.convert.rewriting import rewrite
 
 _PRODUCTS = ("Mul", "Div")  # a division by weights is built as a product
 _SUMS = ("Add", "Sub")
@@ -30,19 +30,19 @@ def keep_signs(context: Context) -> None:
     """Run it once the precision is final, and after the passes that write products."""
     if not (context.edits or context.proto.functions or _may_be_at_risk(context.graphs_as_read)):
         return
-    if not context.nodes(*_CHANGE_LAYOUT) or not _products_at_risk(context):
-        return
-    context.infer()
-    if not any(map(_is_full_precision_matrix, _products_at_risk(context))):
-        return
-    context.prepare()
-    for product in filter(_is_full_precision_matrix, _products_at_risk(context)):
-        replace_node(context, product, _behind_a_screen)
-        context.record(
-            "signed-product",
-            "a product is kept apart from the next step, since TensorRT may take it never to be negative",
-            [product],
-        )
+    if context.nodes(*_CHANGE_LAYOUT) and any(map(_is_at_risk, context.nodes(*_PRODUCTS))):
+        context.infer()
+        _screen_products(context)
+
+
+@rewrite(
+    *_PRODUCTS,
+    name="signed-product",
+    description="a product is kept apart from the next step, since TensorRT may take it never to be negative",
+    when=lambda _, node: _is_full_precision_matrix(node) and _is_at_risk(node),
+)
+def _screen_products(context: Context, product: ir.Node, b: Builder) -> ir.Value:
+    return opaque(b, b.again(product, *product.inputs)[0])
 
 
 def _may_be_at_risk(graphs: list[onnx.GraphProto]) -> bool:
@@ -63,14 +63,12 @@ def _may_be_at_risk(graphs: list[onnx.GraphProto]) -> bool:
     return False
 
 
-def _products_at_risk(context: Context) -> list[ir.Node]:
-    return [
-        node
-        for node in context.nodes(*_PRODUCTS)
-        if len(set(node.inputs)) > 1
-        and _is_sign_read(node.outputs[0])
-        and not any(map(_is_one_number, node.inputs))
-    ]
+def _is_at_risk(product: ir.Node) -> bool:
+    return (
+        len(set(product.inputs)) > 1
+        and _is_sign_read(product.outputs[0])
+        and not any(map(_is_one_number, product.inputs))
+    )
 
 
 def _is_sign_read(product: ir.Value) -> bool:
@@ -99,7 +97,3 @@ def _is_one_number(value: ir.Value | None) -> bool:
 def _is_full_precision_matrix(product: ir.Node) -> bool:
     """A vector has no layout to change."""
     return product.outputs[0].dtype == ir.DataType.FLOAT and (rank_of(product.outputs[0]) or 0) >= 2
-
-
-def _behind_a_screen(context: Context, product: ir.Node, b: Builder) -> ir.Value:
-    return opaque(b, b.again(product, *product.inputs)[0])
