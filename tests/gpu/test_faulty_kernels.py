@@ -12,6 +12,7 @@ from farm.workers.convert.passes import joins
 from farm.workers.pipeline import run_pipeline
 from tests.support.bundles import SANDWICH, bundle_task, matrices
 from tests.support.join_examples import RACING, SAFE
+from tests.support.repairs import assert_verified
 from tests.support.sign_examples import AT_RISK, NOT_AT_RISK
 
 pytestmark = pytest.mark.gpu
@@ -20,15 +21,13 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["model", "fp16"])
 @pytest.mark.parametrize("name", RACING | SAFE)
 def test_joined_convolutions_are_right_every_time(name, precision, tmp_path):
-    found = run_pipeline((RACING | SAFE)[name].task(tmp_path, precision)).verification
-    assert (found.level, found.outcome) == ("engine", "passed"), found.reason
+    assert_verified((RACING | SAFE)[name].task(tmp_path, precision))
 
 
 @pytest.mark.parametrize("precision", ["model", "fp16", "bf16"])
 @pytest.mark.parametrize("name", AT_RISK | NOT_AT_RISK)
 def test_a_product_keeps_its_sign(name, precision, tmp_path):
-    found = run_pipeline((AT_RISK | NOT_AT_RISK)[name].task(tmp_path, precision)).verification
-    assert (found.level, found.outcome) == ("engine", "passed"), found.reason
+    assert_verified((AT_RISK | NOT_AT_RISK)[name].task(tmp_path, precision))
 
 
 def test_verification_catches_the_race_that_the_converter_avoids(tmp_path, monkeypatch):

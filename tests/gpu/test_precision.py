@@ -8,6 +8,7 @@ from tests.support.fused_examples import FUSED
 from tests.support.precision_examples import OVERFLOWING, SCAN, SENSITIVE
 from tests.support.product_examples import PRODUCTS
 from tests.support.quantized_examples import EXACT, ROUNDED, TIES
+from tests.support.repairs import assert_verified
 from tests.support.tasks import corpus_task
 
 pytestmark = pytest.mark.gpu
@@ -18,11 +19,6 @@ HALF_EXAMPLES = (
     | {"scan": SCAN}
     | {name: EXACT[name] for name in ("dynamic-matmul", "int4-zero-points")}
 )
-
-
-def assert_verified(task):
-    found = run_pipeline(task).verification
-    assert (found.level, found.outcome) == ("engine", "passed"), found.reason
 
 
 def test_half_precision_norm_does_not_overflow(tmp_path):
@@ -36,8 +32,7 @@ def test_a_dynamically_quantized_model_runs_in_fp16(tmp_path):
 
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_no_tf32_gives_fp32s_accuracy(name, tmp_path):
-    found = run_pipeline(PRODUCTS[name].task(tmp_path, builder=BuilderOptions(tf32=False))).verification
-    assert (found.level, found.outcome) == ("engine", "passed"), found.reason
+    found = assert_verified(PRODUCTS[name].task(tmp_path, builder=BuilderOptions(tf32=False)))
     assert found.outputs[0].max_rel_error < 5e-5  # with TF32 it is about 1e-3
 
 

@@ -12,6 +12,7 @@ from farm.results import Toolchain
 from farm.workers.build.engine import build_engine
 from farm.workers.build.network import Network, RejectedError
 from farm.workers.convert import check_network, convert, explain
+from farm.workers.pipeline import run_pipeline
 from farm.workers.plan import plan_profiles
 from farm.workers.verify.reference import Reference
 from tests.support.tasks import CORPUS, make_task
@@ -72,6 +73,12 @@ def assert_same(actual, expected, tolerance):
             )
         else:
             np.testing.assert_array_equal(actual[name], wanted, err_msg=name)
+
+
+def assert_verified(task):
+    found = run_pipeline(task).verification
+    assert (found.level, found.outcome) == ("engine", "passed"), found.reason
+    return found
 
 
 def assert_engine_matches(task, tolerance=5e-3):
