@@ -22,6 +22,7 @@ _DRAWS_FOR_FEW = 4
 _FAINT = 1 / 64  # a strength at which hardly anything flips
 _LAWLESS = 4  # how much further than its noise an output may stray, once rounding has made chaos of it
 _MOSTLY = 0.9  # with a larger share of NaN in the reference, the rest proves little
+_SAME_CODES = 1e-4  # an error this small shows that no quantizer chose another code
 _BORROWED = 0.6  # the share of other cases' noise that is granted without a draw
 
 
@@ -251,7 +252,9 @@ class _Output:
 
     def _passed(self, error: Array, tolerance: Tolerance) -> Finding:
         found = self._figures("passed", error, tolerance)
-        if isinstance(tolerance, Measured) and tolerance.is_too_wide:
+        is_quantized = self._draws and self._draws.model.is_quantized(self._name)
+        has_same_codes = is_quantized and peak(error) < _SAME_CODES * found.scale
+        if isinstance(tolerance, Measured) and tolerance.is_too_wide and not has_same_codes:
             return self._chaotic(found, f"rounding alone moves it by {found.noise:.2g} of its norm")
         if np.count_nonzero(np.isnan(self._expected)) > _MOSTLY * self._expected.size:
             return Finding("not-compared", "the reference gives little but NaN for these inputs")

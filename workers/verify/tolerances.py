@@ -13,6 +13,9 @@ from farm.workers.graph.nodes import Array
 from farm.workers.verify.formats import FP16, Format
 
 _MULTIPLE = 2.5  # of the noise's norm; a single element may be off by twice as many of the noise's largest
+# The largest of many draws is well above the usual one where the noise has few directions, as in a
+# classifier's logits. Counting it in full would hide small faults there.
+_OF_THE_LARGEST_DRAW = 0.8
 _TOO_WIDE = 0.65  # a tolerance of this share of an output's norm would let nearly anything pass
 _SUBNORMAL_FP16 = 2.0**-25
 _NEGLIGIBLE = 1e-30
@@ -65,9 +68,10 @@ class Measured:
     expected: Array
     held_in: Format
     scale: float = field(init=False)
-    norm: float = 0.0  # the root mean square of the largest draw
+    norm: float = 0.0  # the noise's root mean square
     largest: float = 0.0
     draws: list[Array] = field(default_factory=list)
+    _squares: float = 0.0
 
     def __post_init__(self) -> None:
         # No draw is needed to know that the output itself is rounded.
@@ -78,7 +82,10 @@ class Measured:
 
     def add(self, noise: Array) -> None:
         self.draws.append(noise)
-        self.norm, self.largest = max(self.norm, rms(noise)), max(self.largest, peak(noise))
+        size = rms(noise)
+        self._squares += size**2
+        self.norm = max(self.norm, math.sqrt(self._squares / len(self.draws)), _OF_THE_LARGEST_DRAW * size)
+        self.largest = max(self.largest, peak(noise))
 
     @property
     def multiple(self) -> float:

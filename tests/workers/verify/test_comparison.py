@@ -10,6 +10,8 @@ from farm.workers.cases.making import Case
 from farm.workers.graph.reference import Reference
 from farm.workers.verify.arithmetic import Arithmetic
 from farm.workers.verify.comparison import Comparison
+from farm.workers.verify.formats import FP16
+from farm.workers.verify.tolerances import Measured
 from tests.support.engines import as_given, write_model
 from tests.support.tasks import make_task
 
@@ -323,6 +325,21 @@ def test_chaos_is_not_compared_never_passed_and_no_excuse_for_silence(start):
         assert "too sensitive to compare" in found.reason
     assert start(CHAOTIC)(lambda y: 0 * y).outcome == "mismatch"
     assert start(CHAOTIC, verify=VerifyOptions(atol=0.1))(lambda y: y[::-1]).outcome == "mismatch"
+
+
+def test_a_sensitive_quantized_model_passes_only_with_the_same_codes(start):
+    graph = """(float[n] x) => (float[n] y) <float s = {0.04}, int8 z = {0}> {
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) y = Sub(d, x) }"""
+    found = start(graph)(lambda y: y * (1 + 1e-6))
+    assert (found.outcome, found.outputs[0].noise > 0.26) == ("passed", True)
+    assert start(graph)(lambda y: y * 1.01).outcome == "not-compared"
+
+
+def test_one_outlying_draw_does_not_count_in_full():
+    tolerance = Measured(VALUES, FP16)
+    for size in (0.01, 0.01, 0.01, 0.02):
+        tolerance.add(size * NOISE)
+    assert tolerance.excess(0.039 * NOISE) < 1 < tolerance.excess(0.045 * NOISE)
 
 
 def test_one_wild_case_excuses_no_other(start):
