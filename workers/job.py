@@ -3,6 +3,7 @@
 from farm.errors import ModelError
 from farm.records.results import BuildResult
 from farm.workers.convert import BlockedError
+from farm.workers.pad import without_padding
 from farm.workers.pipeline.driver import Pipeline
 from farm.workers.pipeline.stage import Host
 from farm.workers.pipeline.task import BuildTask
@@ -42,4 +43,5 @@ def _run(pipeline: Pipeline) -> BuildResult:
         refusal = error.with_traceback(None)  # its frames hold the network, and so the weights
     from farm.workers.fallback import build_bundle
 
+    pipeline.put(without_padding(pipeline[BuildTask]))
     return build_bundle(pipeline, refusal)

@@ -1,6 +1,7 @@
 """What a build would do with a model: the first stages of the pipeline, run on this machine."""
 
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -9,13 +10,13 @@ from farm.errors import InputError, ModelError
 from farm.frontends.catalog import FRONTENDS
 from farm.frontends.environments import Environment
 from farm.records.base import Record
+from farm.records.padding import PaddedDimension
 from farm.records.profile import Bounds, Profile
 from farm.records.results import Failure, Repair
 from farm.records.signature import Binding, TensorSpec
 from farm.records.spec import BuildSpec, GraphOptions, VerifyOptions
 from farm.settings import Settings
 from farm.shapes.dimensions import may_be_shape_tensor
-from farm.shapes.planner import plan
 from farm.workers.build import BUILD
 from farm.workers.convert import CONVERT
 from farm.workers.convert.context import Context
@@ -25,7 +26,7 @@ from farm.workers.convert.network import Network
 from farm.workers.convert.parser import native_errors_hidden
 from farm.workers.convert.repairs.tensors.data_sizes import data_sized_nodes
 from farm.workers.fallback import build_bundle
-from farm.workers.graph.propagation import Propagation
+from farm.workers.pad import PAD, pad, without_padding
 from farm.workers.pipeline.driver import Pipeline
 from farm.workers.pipeline.stage import Host
 from farm.workers.pipeline.task import BuildTask, Conversion, Planned
@@ -45,6 +46,7 @@ class Preview(Record):
     outputs: tuple[TensorSpec, ...] = ()
     bindings: tuple[Binding, ...] = ()
     profiles: tuple[Profile, ...] = ()
+    padding: dict[str, PaddedDimension] = {}
     repairs: tuple[Repair, ...] = ()
     warnings: tuple[str, ...] = ()
     blockers: tuple[Blocker, ...] = ()
@@ -75,7 +77,11 @@ def preview(task: BuildTask, start: Preview, *, has_shapes: bool) -> Preview:
         found["profiles"] = ()
         return Planned(_made_up(network))
 
+    def pad_if_planned(task: BuildTask, conversion: Conversion, planned: Planned) -> Planned:
+        return planned if "profiles" in found else pad(task, conversion, planned)
+
     pipeline.instead(PLAN, plan_if_possible)
+    pipeline.instead(PAD, pad_if_planned)
     with redirect_stdout(None):  # a build prints its log
         try:
             try:
@@ -87,6 +93,7 @@ def preview(task: BuildTask, start: Preview, *, has_shapes: bool) -> Preview:
                     raise
                 found["warnings"] = tuple(f"left to onnxruntime: {b.describe()}" for b in error.blockers)
                 if has_shapes:  # only building the segments tells which of them are worth an engine
+                    without_padding(task)
                     with native_errors_hidden():
                         bundle = build_bundle(pipeline, error)
                     found |= {"built": True, "profiles": bundle.profiles, "repairs": bundle.repairs}
@@ -102,7 +109,7 @@ def preview(task: BuildTask, start: Preview, *, has_shapes: bool) -> Preview:
 def preview_plan(task: BuildTask) -> Planned:
     """The converter and TensorRT's parser run only where they could change the answer."""
     spec, inputs = task.spec, task.spec.signature.inputs
-    goes_beyond_samples = spec.shapes.headroom or spec.shapes.strategy == "implicit-batch"
+    goes_beyond_samples = spec.shapes.headroom or spec.shapes.pad or spec.shapes.strategy == "implicit-batch"
     pipeline = Pipeline(STAGES, task, Host())
     with redirect_stdout(None):
         pipeline.run(before=CONVERT)
@@ -119,8 +126,10 @@ def preview_plan(task: BuildTask) -> Planned:
         else:
             pipeline.run(before=BUILD)
             return pipeline[Planned]
-    planned = plan(inputs, spec.shapes, frozenset(), Propagation(pipeline[BuildTask].model, inputs))
-    return Planned(planned.profiles, warnings + planned.warnings)
+    pipeline.put(Conversion(signature=spec.signature))
+    pipeline.skip_to(PLAN)
+    pipeline.run(before=BUILD)
+    return replace(pipeline[Planned], warnings=warnings + pipeline[Planned].warnings)
 
 
 def _may_fail_late(task: BuildTask, conversion: Conversion) -> bool:

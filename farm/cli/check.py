@@ -47,6 +47,8 @@ def check(
     fallback: options.Fallback = False,
     min_segment: options.MinSegment = None,
     as_json: options.Json = False,
+    pad: options.Pad = None,
+    io_precision: options.IoPrecision = None,
 ) -> None:
     """Say what a submit would do, and all that stands in its way. Nothing is queued."""
     settings, flags = Settings.load(), request_options(context)
@@ -133,7 +135,7 @@ def _rows(found: "Preview") -> Iterator[tuple[str, str]]:
             bound = bindings.get((role, tensor.name))
             change = f" (in the engine: {bound.engine_name} {bound.engine_dtype})" if bound else ""
             yield role, f"{tensor.name} {tensor.dtype} {tensor.describe_shape()}{change}"
-    yield from plan_rows(found.profiles, found.repairs)
+    yield from plan_rows(found.profiles, found.repairs, padding=found.padding)
     if found.ok:
         yield (
             "tried",

@@ -7,6 +7,7 @@ from pathlib import Path
 from farm.cli.output import STATE_STYLES, print_error, say, table, warn
 from farm.cli.verdicts import verdict_rows
 from farm.records.manifest import ENGINE_FILE, MANIFEST_FILE
+from farm.records.padding import Padding, describe_padding
 from farm.records.profile import Profile, describe
 from farm.records.reports import AttemptReport, BatchSummary, JobReport, JobStatus
 from farm.records.results import Repair, Verification
@@ -100,10 +101,14 @@ def show_rows(rows: Iterable[tuple[str, str]]) -> None:
 
 
 def plan_rows(
-    profiles: Sequence[Profile], repairs: Sequence[Repair], cures: Sequence[Repair] = ()
+    profiles: Sequence[Profile],
+    repairs: Sequence[Repair],
+    cures: Sequence[Repair] = (),
+    padding: Padding | None = None,
 ) -> Iterator[tuple[str, str]]:
     for index, profile in enumerate(profiles):
         yield f"profile {index}", describe(profile)
+    yield from (("padding", line) for line in describe_padding(padding or {}))
     for repair in repairs:
         times = f" ({repair.count} times)" if repair.count > 1 else ""
         yield "cure" if repair in cures else "repair", repair.description + times
@@ -137,12 +142,17 @@ def _show(report: JobReport, rows: Iterator[tuple[str, str]]) -> None:
 
 
 def _result_rows(report: JobReport) -> Iterator[tuple[str, str]]:
-    yield from plan_rows(report.profiles, report.repairs, report.cures)
+    yield from plan_rows(report.profiles, report.repairs, report.cures, report.padding)
     for artifact in report.artifacts:
         if artifact.name == ENGINE_FILE and report.toolchain:
             flavour = "TensorRT-RTX" if report.toolchain.flavour == "rtx" else "TensorRT"
             card = f", built on {report.toolchain.card}" if report.toolchain.card else ""
-            yield "engine", f"{format_size(artifact.bytes)}, {flavour} {report.toolchain.version}{card}"
+            added = report.further_profile_bytes
+            further = f" (about {format_size(added)} for the profiles after the first)" if added else ""
+            yield (
+                "engine",
+                f"{format_size(artifact.bytes)}{further}, {flavour} {report.toolchain.version}{card}",
+            )
     if report.partition:
         yield from report.partition.describe()
     if report.artifacts or report.verification.outcome != "not-run":

@@ -9,6 +9,8 @@ from farm.records.targets import RTX_CAPABILITIES
 
 _COMPLETIONS = {
     "--hardware-compatibility": ["ampere-plus", "same-capability"],
+    "--io-precision": ["fp16", "bf16"],
+    "--pad": ["auto"],
     "--precision": ["fp16", "bf16", "fp32"],
     "--strategy": ["auto", "range", "optimal", "range-optimal", "implicit-batch"],
     "--target": ["rtx", *(f"rtx:sm{capability}" for capability in RTX_CAPABILITIES)],
@@ -61,7 +63,12 @@ Strategy = Annotated[
         "Shapes", "NAME", "auto (default), range, optimal, range-optimal or implicit-batch.", "--strategy"
     ),
 ]
-MaxProfiles = Annotated[int | None, _option("Shapes", "K", "For auto; 4 by default.", "--max-profiles")]
+MaxProfiles = Annotated[
+    int | None, _option("Shapes", "K", "For auto; 4 by default, or 9 with --pad.", "--max-profiles")
+]
+Pad = Annotated[
+    Texts, _texts("Shapes", "DIM", "Pad it to a few sizes; auto finds those that can be.", "--pad")
+]
 Headroom = Annotated[
     float | None, _option("Shapes", "SHARE", "Widen ranges for shapes not yet seen: 0.25.", "--headroom")
 ]
@@ -69,6 +76,9 @@ Headroom = Annotated[
 Targets = Annotated[Texts, _texts("Engine", "T", "rtx, rtx:sm89, trt:sm90 or trt:sm90@10.16.", "--target")]
 Precision = Annotated[
     str | None, _option("Engine", "P", "fp16, bf16 or fp32; the model's own by default.", "--precision")
+]
+IoPrecision = Annotated[
+    str | None, _option("Engine", "P", "fp16 or bf16, for the float32 inputs and outputs.", "--io-precision")
 ]
 Outputs = Annotated[Texts, _texts("Engine", "NAME,...", "Cut the graph at these tensors.", "--outputs")]
 Freeze = Annotated[Texts, _texts("Engine", "NAME=VALUE", "Fix an input: scales=[1,1,2,2].", "--freeze")]

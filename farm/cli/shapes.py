@@ -12,6 +12,7 @@ import typer
 from farm.cli import options
 from farm.cli.output import print_json, say, table, warn
 from farm.errors import InputError, on_os_error
+from farm.records.padding import Padding, describe_padding
 from farm.records.profile import Profile, describe, describe_inputs, is_exact
 from farm.records.shape_request import Observation, check_set_name
 from farm.units import counted, format_percent
@@ -55,6 +56,7 @@ def plan_command(
     outputs: options.Outputs = None,
     freeze: options.Freeze = None,
     as_json: options.Json = False,
+    pad: options.Pad = None,
 ) -> None:
     """Show the profiles that a submit would build, each with its share of the traffic."""
     given = {name: value for name, value in locals().items() if name != "as_json"}
@@ -68,12 +70,14 @@ def plan_command(
         seen.model_copy(update={"shapes": with_static_sizes(inputs, seen.shapes)})
         for seen in spec.shapes.observations
     ]
-    found = measure_coverage(plan.profiles, traffic)
+    found = measure_coverage(plan.profiles, traffic, padding=plan.padding)
     if as_json:
-        print_json({"profiles": plan.profiles, **found.to_json(), "warnings": plan.warnings})
+        print_json(
+            {"profiles": plan.profiles, "padding": plan.padding, **found.to_json(), "warnings": plan.warnings}
+        )
         return
     warn(plan.warnings)
-    _show_profiles(plan.profiles, found)
+    _show_profiles(plan.profiles, plan.padding, found)
     if found.requests:
         say(f"{_amount(traffic)}: {_summary(found)}")
 
@@ -232,13 +236,14 @@ def coverage_command(
         )
     stored = farm.shape_sets.read(shape_set) if shape_set else ()
     traffic, warnings = read_traffic(spec.signature, samples or (), stored, frozen=spec.graph.freeze)
-    found = measure_coverage(report.profiles, traffic, report.inputs)
+    found = measure_coverage(report.profiles, traffic, report.inputs, padding=report.padding)
     command = job.command(_covering_flags(spec, shape_set, samples or ())) if found.misses else None
     warn(warnings)
     if as_json:
-        print_json({"job": job.id, "profiles": report.profiles, **found.to_json(), "command": command})
+        plan = {"profiles": report.profiles, "padding": report.padding}
+        print_json({"job": job.id, **plan, **found.to_json(), "command": command})
     else:
-        _show_profiles(report.profiles, found)
+        _show_profiles(report.profiles, report.padding, found)
         say(f"{_amount(traffic)}: {_summary(found)}")
     if command and not as_json:
         say("\nthe commonest misses:")
@@ -295,6 +300,7 @@ def _stored(
 def _covering_flags(spec: "BuildSpec", shape_set: str | None, samples: Iterable[Path]) -> list[str]:
     flags = ["--shape-set", shape_set] if shape_set else []
     flags += [word for path in samples for word in ("--samples", str(path))]
+    flags += [word for name in spec.shapes.pad for word in ("--pad", name)]
     tuning = spec.shapes.model_dump(include={"max_profiles", "headroom"}, exclude_defaults=True)
     return flags + [
         word for name, value in tuning.items() for word in (f"--{name.replace('_', '-')}", str(value))
@@ -311,7 +317,7 @@ def _share(text: str) -> float:
     return round(number / 100, 12) if number > 1 or "%" in text else number
 
 
-def _show_profiles(profiles: Sequence[Profile], found: "Coverage") -> None:
+def _show_profiles(profiles: Sequence[Profile], padding: Padding, found: "Coverage") -> None:
     if not profiles:
         say("the model is static, and needs no profile")
         return
@@ -325,6 +331,8 @@ def _show_profiles(profiles: Sequence[Profile], found: "Coverage") -> None:
         for index, (profile, share) in enumerate(zip(profiles, found.shares, strict=True))
     ]
     table(["PROFILE", "KIND", "TRAFFIC", "INPUTS"], rows)
+    for line in describe_padding(padding):
+        say(f"padding: {line}")
 
 
 def _show_requests(observations: Sequence[Observation], requests: int) -> None:
@@ -337,7 +345,8 @@ def _show_requests(observations: Sequence[Observation], requests: int) -> None:
 
 def _summary(found: "Coverage") -> str:
     exact, in_range, missed = map(format_percent, (found.exact, found.range, found.missed))
-    return f"{exact} exact, {in_range} in a range, {missed} missed"
+    padded = f"; {format_percent(found.padded)} padded, with {found.waste:.1%} waste" if found.padded else ""
+    return f"{exact} exact, {in_range} in a range, {missed} missed{padded}"
 
 
 def _amount(observations: Sequence[Observation]) -> str:

@@ -54,6 +54,8 @@ def submit(
     detach: options.Detach = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
+    pad: options.Pad = None,
+    io_precision: options.IoPrecision = None,
 ) -> None:
     """Build an engine for each model and target, and wait for them."""
     check_output(output, is_fetched=not (detach or dry_run))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from farm.records.spec import HardwareCompatibility, Precision, VerifyMode
+from farm.records.spec import HardwareCompatibility, IoPrecision, Precision, VerifyMode
 
 _Texts = str | Sequence[str]
 _Sample = str | os.PathLike[str] | Mapping[str, Any]  # a path, or arrays by input name
@@ -26,7 +26,9 @@ class SubmitOptions(TypedDict, total=False):
     strategy: str | None
     max_profiles: int | None
     headroom: float | None
+    pad: _Texts
     precision: Precision
+    io_precision: IoPrecision | None
     outputs: _Texts
     freeze: Mapping[str, Any] | _Texts
     fallback: bool

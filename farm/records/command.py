@@ -6,25 +6,28 @@ from collections.abc import Sequence
 from farm.records.manifest import Manifest
 from farm.records.profile import profile_flags
 from farm.records.reports import JobReport
+from farm.records.results import BuildResult
 from farm.records.spec import BuilderOptions, BuildSpec, GraphOptions, StoredModel, VerifyOptions
 
-_PLANNING_FLAGS = {"--strategy", "--max-profiles", "--headroom"}
+_PLANNING_FLAGS = {"--strategy", "--max-profiles", "--headroom", "--pad"}
 
 
 def submit_line(manifest: Manifest, target: str | None = None) -> str:
     """The line that builds a fetched engine again, for another target if one is given."""
     options = model_flags(manifest.model) + option_flags(manifest.graph, manifest.builder)
-    return join_line(
-        manifest.source, target or manifest.target, [*profile_flags(manifest.profiles), *options]
-    )
+    return join_line(manifest.source, target or manifest.target, [*_shape_flags(manifest), *options])
 
 
 def repeat_line(report: JobReport, spec: BuildSpec, shape_flags: Sequence[str]) -> str:
     """The line that repeats a job. Samples that were passed in memory give way to their profiles."""
     if not set(shape_flags[::2]) - _PLANNING_FLAGS:
-        shape_flags = profile_flags(report.profiles)
+        shape_flags = _shape_flags(report)
     options = model_flags(spec.model) + option_flags(spec.graph, spec.builder, spec.verify)
     return join_line(report.source, report.target, [*shape_flags, *options, "--name", report.name])
+
+
+def _shape_flags(result: BuildResult) -> list[str]:
+    return profile_flags(result.profiles) + [word for name in result.padding for word in ("--pad", name)]
 
 
 def join_line(source: str, target: str, flags: Sequence[str]) -> str:

@@ -12,10 +12,12 @@ from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
 from farm.errors import InputError, did_you_mean
 from farm.records.base import Record
+from farm.records.shape_request import AUTO
 from farm.records.spec import (
     BuilderOptions,
     GraphOptions,
     HardwareCompatibility,
+    IoPrecision,
     Precision,
     VerifyMode,
     VerifyOptions,
@@ -44,6 +46,10 @@ def _precision(value: Any) -> Any:
 
 def _names(value: Any) -> Any:
     return tuple(name.strip() for text in _several(value) for name in str(text).split(",") if name.strip())
+
+
+def _padded(value: Any) -> Any:
+    return (AUTO,) * value if isinstance(value, bool) else _names(value)
 
 
 def _frozen_values(value: Any) -> dict[str, str]:
@@ -84,8 +90,10 @@ class Request(Record):
     strategy: str | None = None
     max_profiles: int | None = None
     headroom: float | None = None
+    pad: Annotated[tuple[str, ...], BeforeValidator(_padded)] = ()
 
     precision: Annotated[Precision, BeforeValidator(_precision)] = "model"
+    io_precision: Annotated[IoPrecision | None, BeforeValidator(_precision)] = None
     outputs: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
     freeze: Annotated[dict[str, str], BeforeValidator(_frozen_values)] = {}
     fallback: bool = False
@@ -151,7 +159,7 @@ class Request(Record):
             dims = [f"{name}={':'.join(map(str, span))}" for name, span in spans.items()]
         files = [sample for sample in self.samples if not isinstance(sample, Mapping)]
         given = {"dim": dims, "samples": files}
-        for field in ("min_shapes", "opt_shapes", "max_shapes", "shapes"):
+        for field in ("min_shapes", "opt_shapes", "max_shapes", "shapes", "pad"):
             given[field] = getattr(self, field)
         for field in ("shape_set", "strategy", "max_profiles", "headroom"):
             given[field] = None if getattr(self, field) is None else [getattr(self, field)]

@@ -4,6 +4,7 @@ from typing import Literal
 
 from farm.errors import FarmError
 from farm.records.base import Record
+from farm.records.padding import PaddedDimension
 from farm.records.partition import Partition
 from farm.records.profile import Profile
 from farm.records.signature import Binding, TensorSpec
@@ -130,6 +131,8 @@ class BuildResult(Record):
     outputs: tuple[TensorSpec, ...] = ()
     bindings: tuple[Binding, ...] = ()
     profiles: tuple[Profile, ...] = ()
+    padding: dict[str, PaddedDimension] = {}
+    further_profile_bytes: int = 0  # about what the profiles after the first add to the plan
     repairs: tuple[Repair, ...] = ()
     warnings: tuple[str, ...] = ()
     verification: Verification = Verification()

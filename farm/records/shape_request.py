@@ -8,6 +8,8 @@ from farm.records.profile import Profile
 
 # Servers also see malformed and oversized requests. Up to this share is left out, with a warning.
 MAX_REJECTED_SHARE = 0.01
+AUTO = "auto"  # for --pad: each dimension that varies, if padding it is safe
+ENOUGH_TRAFFIC = 20  # requests; fewer are samples, which say little about the load
 
 
 class Observation(Record):
@@ -24,6 +26,9 @@ class ShapeRequest(Record):
     strategy: str = "auto"
     max_profiles: int = 4
     headroom: float = 0.0
+    are_bounds: bool = False  # `profiles` are the ranges, and the traffic chooses exact ones inside them
+    pad: tuple[str, ...] = ()  # dimensions, or AUTO
+    max_padded_profiles: int = 9  # takes the place of `max_profiles` once a dimension is padded
 
 
 def check_set_name(name: str) -> str:

@@ -12,6 +12,7 @@ CONVERTER_VERSION = 5
 _FIRST_WITH_TF32 = 80
 
 Precision = Literal["model", "fp32", "fp16", "bf16"]  # "model" keeps the model's own types
+IoPrecision = Literal["fp16", "bf16"]
 VerifyMode = Literal["auto", "require", "off"]
 FrontendName = Literal["tensorflow", "paddle"]
 HardwareCompatibility = Literal["none", "ampere-plus", "same-capability"]
@@ -39,6 +40,7 @@ class GraphOptions(Record):
     """What the converter is to do to the graph."""
 
     precision: Precision = "model"
+    io_precision: IoPrecision | None = None  # for the inputs and outputs that are float32
     outputs: tuple[str, ...] = ()  # cut the graph at these tensors
     freeze: dict[str, str] = {}  # input name to its value, as JSON text
     fallback: bool = False  # leave to onnxruntime what TensorRT cannot build

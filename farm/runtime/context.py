@@ -72,6 +72,11 @@ class ProfileContext:
     def graphs(self) -> int:
         return len(self.replays.graphs) if self.replays else 0
 
+    @property
+    def is_known_to_end(self) -> bool:
+        """Whether it has no loop, which made-up inputs might keep going. Only TensorRT-RTX can tell."""
+        return self._engine.tensorrt.flavour == "rtx" and may_capture(self._context, self._stream.handle)
+
     def use_memory(self, activations: DeviceBlock) -> None:
         self._drop_graphs()  # they hold the old address
         self._activations = activations

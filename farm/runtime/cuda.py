@@ -2,13 +2,15 @@
 
 import logging
 import os
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
 from cuda.bindings import driver
 
+from farm.runtime.blocks import Block
 from farm.runtime.driver import NEEDS_A_GPU, NEEDS_A_NEWER_DRIVER
 from farm.runtime.errors import ExecutionError, GpuMemoryError, NoGpuError
 from farm.runtime.gate import CAPTURES
@@ -16,6 +18,7 @@ from farm.runtime.gate import CAPTURES
 LEGACY_STREAM = 1
 
 _Status = driver.CUresult
+_FILLERS = {1: driver.cuMemsetD8Async, 2: driver.cuMemsetD16Async, 4: driver.cuMemsetD32Async}
 
 
 def call(function: Any, *arguments: Any) -> Any:
@@ -148,6 +151,39 @@ class Stream:
     def fill(self, target: int, byte: int, size: int) -> None:
         if size:
             call(driver.cuMemsetD8Async, target, byte, size, self._stream)
+
+    def fill_with(self, target: int, pattern: bytes, size: int) -> None:
+        """`pattern` has 1, 2 or 4 bytes."""
+        if size:
+            number = int.from_bytes(pattern, sys.byteorder)
+            call(_FILLERS[len(pattern)], target, number, size // len(pattern), self._stream)
+
+    def copy_in(self, padded: int, source: int, blocks: Iterable[Block]) -> None:
+        """From an array on the device to the corner of a larger one."""
+        for block in blocks:
+            target, start = padded + block.padded_offset, source + block.offset
+            self._copy_rows(target, block.pitch, start, block.width, block, to_host=False)
+
+    def copy_out(self, target: int, padded: int, blocks: Iterable[Block], *, to_host: bool) -> None:
+        """From the corner of an array on the device to an array of its own."""
+        for block in blocks:
+            start, source = target + block.offset, padded + block.padded_offset
+            self._copy_rows(start, block.width, source, block.pitch, block, to_host=to_host)
+
+    def _copy_rows(
+        self, target: int, target_pitch: int, source: int, source_pitch: int, block: Block, *, to_host: bool
+    ) -> None:
+        if block.rows == 1:
+            (self.download if to_host else self.copy)(target, source, block.width)
+            return
+        rows, kinds = driver.CUDA_MEMCPY2D(), driver.CUmemorytype
+        rows.srcMemoryType, rows.srcDevice, rows.srcPitch = kinds.CU_MEMORYTYPE_DEVICE, source, source_pitch
+        if to_host:
+            rows.dstMemoryType, rows.dstHost = kinds.CU_MEMORYTYPE_HOST, target
+        else:
+            rows.dstMemoryType, rows.dstDevice = kinds.CU_MEMORYTYPE_DEVICE, target
+        rows.dstPitch, rows.WidthInBytes, rows.Height = target_pitch, block.width, block.rows
+        call(driver.cuMemcpy2DAsync, rows, self._stream)
 
     def launch(self, graph: Graph) -> None:
         call(driver.cuGraphLaunch, graph.handle, self._stream)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from farm.errors import InputError
 from farm.records.manifest import Manifest
+from farm.records.padding import PaddedDimension
 from farm.records.profile import Profile
 from farm.records.signature import TensorSpec
 from farm.runtime.fetched import locate, open_runner
@@ -37,14 +38,21 @@ class Engine:
         device: int = 0,
         recorder: "ShapeRecorder | None" = None,
         plugins: Iterable[str | os.PathLike[str]] = (),
+        warm: bool = True,
     ) -> Self:
         """Load the folder that `fetch` wrote, or the model.plan in it, on the GPU numbered `device`.
 
-        A `recorder` counts the shapes of every call, those that fit no profile included.
+        A `recorder` counts the shapes of every call, those that fit no profile included. Without `warm`,
+        an exact profile is got ready by its first calls, and not now.
         """
         plan, manifest = locate(Path(path))
         libraries = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
-        return cls(manifest, open_runner(plan, manifest, device, list(map(Path, libraries))), recorder)
+        runner = open_runner(plan, manifest, device, list(map(Path, libraries)))
+        if warm:
+            from farm.runtime.warming import warm_up
+
+            warm_up(runner)
+        return cls(manifest, runner, recorder)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -59,12 +67,16 @@ class Engine:
         return self._manifest.profiles
 
     @property
+    def padding(self) -> dict[str, PaddedDimension]:
+        return dict(self._manifest.padding)
+
+    @property
     def fallbacks(self) -> dict[str, int]:
         """For each engine of a bundle, the calls that fitted none of its profiles and ran in onnxruntime."""
         return dict(self._fallbacks)
 
     def run(self, inputs: Mapping[str, Any], *, on_device: bool | None = None) -> dict[str, Any]:
-        """Run the first profile that fits, and wait for it. The outputs are the caller's to keep.
+        """Run the first profile that fits, once padded, and wait. The outputs are the caller's to keep.
 
         NumPy arrays give NumPy arrays, and Torch or CuPy tensors on the GPU give their own kind.
         `on_device` chooses where the outputs go, wherever the inputs are.

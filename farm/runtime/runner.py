@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from farm.host.tensorrt_api import Specialization
+from farm.records.padding import Router
 from farm.records.profile import is_exact
 from farm.runtime.context import ProfileContext
 from farm.runtime.cuda import Stream
@@ -36,6 +37,8 @@ class Runner:
         self.contexts: dict[int, ProfileContext] = {}
         self._names = frozenset(tensor.name for tensor in engine.result.inputs)
         self._layouts: dict[tuple[Any, ...], Layout] = {}
+        self._exact: dict[int, Layout] = {}  # by profile, for the calls that are padded to it
+        self._router = Router(engine.result.profiles, engine.result.padding)
         self._lock = threading.Lock()
         with engine.gpu:
             self._stream = Stream(engine.gpu)
@@ -51,7 +54,7 @@ class Runner:
         profile: int | None = None,
         observe: Observer | None = None,
     ) -> dict[str, Any]:
-        """`profile` overrides the first that fits. `observe` is told the shapes, whether they fit or not."""
+        """`profile` overrides the first that fits, and padding. `observe` is told the shapes, fit or not."""
         if feed.keys() != self._names:
             check_names(feed, self._names, [port.name for port in self.engine.inputs])
         with self._lock, self.engine.gpu:
@@ -66,6 +69,10 @@ class Runner:
         """Make a profile's context now, rather than on its first use."""
         with self._lock, self.engine.gpu, CAPTURES:
             return self._context(profile)
+
+    def is_known_to_end(self, profile: int) -> bool:
+        with self._lock, self.engine.gpu, CAPTURES:
+            return self._context(profile).is_known_to_end
 
     def fill_activations(self, byte: int) -> None:
         """Overwrite the memory that the profiles share, which no call may rely on."""
@@ -108,9 +115,9 @@ class Runner:
         staging = self._staging
         addresses = self._place_inputs(layout, values, libraries)
         outputs = [staging.address(layout, slot) for slot in layout.outputs]
-        context.enqueue(layout, (*addresses, *outputs))
+        context.enqueue(layout.whole or layout, (*addresses, *outputs))
         arrays = [
-            (slot.port, staging.download(address, slot.shape, slot.port.engine_dtype))
+            (slot.port, staging.download(address, slot.shape, slot.port.engine_dtype, slot.corner))
             for slot, address in zip(layout.outputs, outputs, strict=True)
         ]
         if len(arrays) < len(self.engine.outputs):
@@ -127,12 +134,18 @@ class Runner:
         self, context: ProfileContext, layout: Layout, values: list[Any], libraries: list[Library]
     ) -> dict[str, Any]:
         library = libraries[0]
-        results, outputs = {}, []
+        results, outputs, cuts = {}, [], []
         # Before the streams are ordered: the caller's allocator reuses memory that its stream may still read.
         for slot in layout.outputs:
-            results[slot.port.name], address = library.empty(slot.shape, slot.port.engine_dtype)
-            outputs.append(address if slot.size else self._staging.address(layout, slot))
-        context.enqueue(layout, (*self._place_inputs(layout, values, libraries), *outputs))
+            results[slot.port.name], address = library.empty(
+                (slot.corner or slot).shape, slot.port.engine_dtype
+            )
+            outputs.append(address if slot.size and not slot.corner else self._staging.address(layout, slot))
+            if slot.corner:
+                cuts.append((address, outputs[-1], slot.corner.blocks))
+        context.enqueue(layout.whole or layout, (*self._place_inputs(layout, values, libraries), *outputs))
+        for cut in cuts:
+            self._stream.copy_out(*cut, to_host=False)
         self._stream.wait()
         for port in self.engine.outputs:
             if port.name not in results:
@@ -161,6 +174,8 @@ class Runner:
     def _place(self, layout: Layout, slot: Slot, value: Any) -> int:
         if type(value) is not OnDevice:
             return self._staging.upload(layout, slot, value)
+        if slot.corner:  # also where nothing is added, so that one CUDA graph serves every call
+            return self._staging.copy_in(layout, slot, slot.corner, value.pointer)
         if slot.size and not value.pointer % ALIGNMENT:
             return value.pointer
         address = self._staging.address(layout, slot)
@@ -177,15 +192,37 @@ class Runner:
                 host_tensors[port.engine_name] = np.array(part[1], port.engine_dtype)
         if observe:
             observe(shapes, values)
-        profile = choose_profile(self.engine.result.profiles, shapes, values) if key[0] is None else key[0]
-        layout = Layout(profile, shapes, values, host_tensors)
-        on_device = [(port, shapes[port.name]) for port in self.engine.inputs if not port.on_host]
-        layout.inputs, layout.input_bytes = pack(on_device, 0)
-        with CAPTURES:
-            self._context(profile).complete(layout)
+        layout = self._padded(shapes, values, host_tensors) if key[0] is None else None
+        if layout is None:
+            profile = (
+                choose_profile(self.engine.result.profiles, shapes, values) if key[0] is None else key[0]
+            )
+            layout = self._completed(Layout(profile, shapes, values, host_tensors))
         if len(self._layouts) >= _MAX_LAYOUTS:
             self._layouts.clear()
         self._layouts[key] = layout
+        return layout
+
+    def _padded(
+        self, shapes: dict[str, Shape], values: dict[str, Shape], host_tensors: dict[str, Any]
+    ) -> Layout | None:
+        if (padded := self._router.route(shapes, values)) is None:
+            return None
+        if padded.profile not in self._exact:
+            self._exact[padded.profile] = self._completed(
+                Layout(padded.profile, padded.shapes, values, host_tensors)
+            )
+        whole = self._exact[padded.profile]
+        # An output whose size TensorRT learns only as it runs has no slot to cut.
+        known = {slot.port.name for slot in whole.outputs}
+        is_known = all(known.issuperset(step.dimension.outputs) for step in padded.steps)
+        return whole.padded_from(shapes, padded) if is_known else None
+
+    def _completed(self, layout: Layout) -> Layout:
+        on_device = [(port, layout.shapes[port.name]) for port in self.engine.inputs if not port.on_host]
+        layout.inputs, layout.input_bytes = pack(on_device, 0)
+        with CAPTURES:
+            self._context(layout.profile).complete(layout)
         return layout
 
     def _context(self, profile: int) -> ProfileContext:

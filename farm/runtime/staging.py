@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farm.runtime.cuda import Stream
-from farm.runtime.layout import Layout, Slot
+from farm.runtime.layout import Corner, Layout, Slot
 from farm.runtime.memory import DeviceBlock, PinnedBlock, Pool, size_class
+from farm.runtime.padding import pad_into
 from farm.runtime.ports import Shape
 
 SMALL = 128 << 10  # up to here, one more copy costs less than one more call
@@ -42,19 +43,27 @@ class Staging:
         """Small inputs travel together."""
         addresses = [self.address(layout, slot) for slot in layout.inputs]
         for slot, array in zip(layout.inputs, arrays, strict=True):
-            self._pinned(layout, slot)[...] = array
+            pad_into(self._pinned(layout, slot), array, slot.corner.fills if slot.corner else ())
         self._stream.upload(self._device.pointer, self._host.pointer, layout.input_bytes)
         return addresses
 
     def upload(self, layout: Layout, slot: Slot, array: NDArray[Any]) -> int:
         address, pinned = self.address(layout, slot), self._pinned(layout, slot)
-        source = self._host.pointer + slot.offset
+        source, size = self._host.pointer + slot.offset, slot.size
+        if (corner := slot.corner) and corner.fills:
+            if not (corner.is_prefix and corner.pattern):
+                pad_into(pinned, array, corner.fills)
+                self._stream.upload(address, source, size)
+                return address
+            size = corner.blocks[0].width
+            pinned = pinned.reshape(-1)[: array.size].reshape(array.shape)
+            self._stream.fill_with(address + size, corner.pattern, slot.size - size)
         if array.flags.c_contiguous:
             array, pinned = array.reshape(-1), pinned.reshape(-1)
-        count = min(_COPIERS, slot.size // _PIECE, len(array))
+        count = min(_COPIERS, size // _PIECE, len(array))
         if count < 2:
             pinned[...] = array
-            self._stream.upload(address, source, slot.size)
+            self._stream.upload(address, source, size)
             return address
         # One core copies several times slower than the bus, so each takes a piece, which leaves when ready.
         pieces = [slice(*ends) for ends in pairwise(len(array) * n // count for n in range(count + 1))]
@@ -69,19 +78,40 @@ class Staging:
                 self._stream.upload(address + start, source + start, pinned[piece].nbytes)
         return address
 
-    def download(self, address: int, shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
+    def copy_in(self, layout: Layout, slot: Slot, corner: Corner, pointer: int) -> int:
+        """Pad an input that is on the device already."""
+        if corner.fills and not corner.pattern:  # that would take a kernel
+            array = np.empty(corner.shape, slot.port.engine_dtype)
+            self._stream.download(array.ctypes.data, pointer, array.nbytes)
+            self._stream.wait()
+            return self.upload(layout, slot, array)
+        address = self.address(layout, slot)
+        if corner.pattern:
+            start = corner.blocks[0].width if corner.blocks else 0
+            self._stream.fill_with(address + start, corner.pattern, slot.size - start)
+        self._stream.copy_in(address, pointer, corner.blocks)
+        return address
+
+    def download(
+        self, address: int, shape: Shape, dtype: np.dtype[Any], corner: Corner | None = None
+    ) -> NDArray[Any]:
         """An array that is filled once the stream is done. Pass it through `keep` then.
 
         A large result stays in the pinned block that it arrives in, which saves copying it.
         """
         size = math.prod(shape) * dtype.itemsize
+        shape = corner.shape if corner else shape
         if size > SMALL and self._results.lent_bytes + size > _PINNED_RESULTS:
             array = np.empty(shape, dtype)
-            self._stream.download(array.ctypes.data, address, size)
-            return array
-        lease = (self._results if size > SMALL else self._small_results).take(size)
-        self._stream.download(lease.block.pointer, address, size)
-        return np.ndarray(shape, dtype, np.asarray(lease))
+            target = array.ctypes.data
+        else:  # a block for the whole, so that all requests of one profile can use the same
+            lease = (self._results if size > SMALL else self._small_results).take(size)
+            array, target = np.ndarray(shape, dtype, np.asarray(lease)), lease.block.pointer
+        if corner:
+            self._stream.copy_out(target, address, corner.blocks, to_host=True)
+        else:
+            self._stream.download(target, address, size)
+        return array
 
     def _pinned(self, layout: Layout, slot: Slot) -> NDArray[Any]:
         if self._host.size < layout.input_bytes:

@@ -58,6 +58,39 @@ def plan_auto(
     return exact + [box for box in ranges if box not in exact], rejected.warnings() + warnings
 
 
+def plan_within_bounds(space: Space, given: Sequence[Box], traffic: Traffic, max_profiles: int) -> list[Box]:
+    """The user's profiles, after exact ones for the busiest shapes in their ranges."""
+    exact = [box for box in given if box.min == box.max]
+    ranges = ranges_within_bounds(space, [box for box in given if box not in exact], traffic)
+    taken = {box.min for box in exact}
+    inside = {p: n for p, n in traffic.items() if p not in taken and any(box.holds(p) for box in ranges)}
+    hot = filter(space.runs, _hot_shapes(inside, max(max_profiles - len(given), 0)))
+    return [Box(point, point, point) for point in hot] + exact + ranges
+
+
+def ranges_within_bounds(space: Space, ranges: Sequence[Box], traffic: Traffic) -> list[Box]:
+    """An opt that was left at the max moves to the traffic's typical size."""
+    tuned = []
+    for box in ranges:
+        inside = list(filter(box.holds, traffic))
+        typical = _typical(inside, traffic) if inside else box.opt
+        opt = tuple(
+            seen if own == top else own for own, top, seen in zip(box.opt, box.max, typical, strict=True)
+        )
+        tuned.append(box._replace(opt=opt) if space.runs(opt) else box)
+    return tuned
+
+
+def covering_ranges(space: Space, traffic: Traffic, most: int, headroom: float) -> list[Box]:
+    """As few ranges as hold all the traffic."""
+    rejected = Rejected(space, traffic)
+    _, groups = _cover(space, traffic, most, rejected, keep_room=True)
+    if headroom:
+        widen(space, groups, [point for group in groups for point in group.points], headroom)
+    groups.sort(key=lambda group: space.memory(group.max))
+    return [Box(group.min, _opt(group, traffic, rejected), group.max) for group in groups]
+
+
 def _cover(
     space: Space, traffic: Traffic, max_profiles: int, rejected: Rejected, keep_room: bool
 ) -> tuple[list[Point], list[Group]]:

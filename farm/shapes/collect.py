@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from farm.errors import FarmError, InputError
+from farm.errors import FarmError, InputError, did_you_mean, listed
 from farm.records.profile import Profile, first_fit
-from farm.records.shape_request import Observation, ShapeRequest
+from farm.records.shape_request import AUTO, Observation, ShapeRequest
 from farm.records.signature import Signature, TensorSpec
-from farm.shapes.dimensions import dynamic_axes, has_static_sizes, missing_shapes_error, needs_shape
+from farm.shapes.dimensions import dynamic_axes, has_static_sizes, missing_shapes_error, name_of, needs_shape
 from farm.shapes.flags import Dims, ShapeFlags
 from farm.shapes.inputs import ModelInputs
 from farm.shapes.matching import DataSample, Matcher, Tally, require_sizes
@@ -56,6 +56,7 @@ def collect_shapes(
     headroom: float | None = None,
     frozen: Iterable[str] = (),
     ignore_unknown: bool = False,
+    pad: Sequence[str] = (),
 ) -> Collected:
     """Raises InputError for every fault that can be known without TensorRT."""
     options = _plan_options(strategy, max_profiles, headroom)
@@ -76,7 +77,14 @@ def collect_shapes(
     profiles = flags.profiles(seen) if flags else ()
     if not profiles and not seen:
         _require_static(model.tensors)
-    if options and (profiles or not seen):
+    if pad := _padded(model, pad, options.get("strategy")):
+        options["pad"] = pad
+        if max_profiles:
+            options["max_padded_profiles"] = max_profiles
+    is_auto = strategy is not None and strategy_named(strategy) == "auto"
+    if profiles and (pad or (seen and is_auto)) and not options.keys() & {"strategy", "headroom"}:
+        options["are_bounds"] = True
+    elif options and (profiles or not seen):
         raise _no_effect(next(iter(options)), profiles_given=bool(profiles))
     request = ShapeRequest.model_validate({"profiles": profiles, "observations": seen, **options})
     dynamic = [tensor.name for tensor in model.tensors if needs_shape(tensor)]
@@ -141,6 +149,38 @@ def _plan_options(
     return given if strategy in (None, "auto") else {"strategy": strategy}
 
 
+def _padded(model: ModelInputs, names: Sequence[str], strategy: object) -> tuple[str, ...]:
+    """Each as `--dim` names it. An axis that has a name stands for all axes of that name."""
+    if names and strategy:
+        raise InputError(f"--pad has no effect with --strategy {strategy}", "leave --strategy out")
+    axes = {
+        f"{tensor.name}.{axis}": name_of((tensor.shape or ())[axis])
+        for tensor in model.tensors
+        for axis in dynamic_axes(tensor)
+    }
+    known = {label: label for label in axes.values() if label} | {p: name or p for p, name in axes.items()}
+    labels, found = list(dict.fromkeys(known.values())), set()
+    for name in names:
+        if name.lower() == AUTO and name not in known:
+            found.add(AUTO)
+        elif name in known:
+            found.add(known[name])
+        elif model.ignore_unknown:
+            model.unused[name] = None
+        else:
+            raise InputError(
+                f"--pad {name}: the model has no dynamic dimension of that name",
+                f"{did_you_mean(name, known)}give auto, or one of {listed(labels)}"
+                if labels
+                else "it has none, so leave --pad out",
+            )
+    if found and not any(map(needs_shape, model.tensors)):
+        if model.ignore_unknown:
+            return ()
+        raise InputError("--pad has no effect, since the model has no dynamic dimension", "leave it out")
+    return tuple(sorted(found))
+
+
 def _flag(option: str) -> str:
     return "--" + option.replace("_", "-")
 
@@ -149,7 +189,9 @@ def _no_effect(option: str, profiles_given: bool) -> InputError:
     if profiles_given:
         return InputError(
             f"{_flag(option)} has no effect when the profiles are given outright",
-            "leave it out, or let the samples decide: leave out --dim and the flags that give shapes",
+            "add --strategy auto, and traffic with --samples or --shape-set; or leave it out"
+            if option == "max_profiles"
+            else "leave it out, or let the samples decide: leave out --dim and the flags that give shapes",
         )
     return InputError(
         f"{_flag(option)} has no effect without samples", "add --samples or --shape-set, or leave it out"

@@ -47,7 +47,7 @@ def _towards(
         return target
     start = corner
     for axes in tied:
-        corner = _furthest(space, corner, axes, target[axes[0]], steps[axes[0]])
+        corner = furthest(space, corner, axes, target[axes[0]], steps[axes[0]])
     # Lengths that must add up, as a KV cache's do, can only move in pairs.
     stuck = [axes for axes in tied if corner[axes[0]] == start[axes[0]] != target[axes[0]]]
     for index, first in enumerate(stuck):
@@ -59,7 +59,8 @@ def _towards(
     return corner
 
 
-def _furthest(space: Space, corner: Point, axes: Sequence[int], target: int, step: int) -> Point:
+def furthest(space: Space, corner: Point, axes: Sequence[int], target: int, step: int) -> Point:
+    """The corner, with these axes moved as near to `target` as the model runs."""
     start = corner[axes[0]]
     step = step if target > start else -step
     good, bad = 0, (target - start) // step + 1

@@ -3,12 +3,14 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 
 from farm.errors import InputError, ModelError
 from farm.records.profile import CORNERS, Bounds, Profile, first_fit, format_sizes, profile_flags
-from farm.records.shape_request import Observation, ShapeRequest
+from farm.records.shape_request import ENOUGH_TRAFFIC, Observation, ShapeRequest
 from farm.records.signature import TensorSpec
-from farm.shapes.auto import plan_auto
+from farm.shapes.auto import plan_auto, plan_within_bounds
 from farm.shapes.dimensions import (
     dynamic_axes,
     has_static_sizes,
@@ -28,6 +30,50 @@ class Plan:
     warnings: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Demand:
+    """A request as points and boxes."""
+
+    space: Space
+    traffic: dict[Point, int]
+    given: list[Box]  # the user's own profiles
+    warnings: list[str]
+
+    @cached_property
+    def points(self) -> list[Point]:
+        return [*self.traffic, *(corner for box in self.given for corner in box)]
+
+    @cached_property
+    def small_point(self) -> Point:
+        """One that the model runs. A size of 1 would broadcast, and so hide what must be equal."""
+        top = highest(self.points)
+        ranked = sorted(self.points, key=self.space.volume)
+        grown = (
+            tuple(min(max(n, 2), m) if n else n for n, m in zip(p, top, strict=True)) for p in ranked[:1]
+        )
+        return next(filter(self.space.runs, chain(grown, ranked)), ranked[0])
+
+
+def read_demand(
+    inputs: Sequence[TensorSpec],
+    request: ShapeRequest,
+    shape_tensors: frozenset[str],
+    check: ShapeCheck | None,
+) -> Demand | None:
+    """None for a static model."""
+    _refuse_values_of_other_inputs(inputs, request.profiles, shape_tensors)
+    planned = [tensor for tensor in inputs if tensor.name in shape_tensors or needs_shape(tensor)]
+    if not planned:
+        return None
+    space = Space(
+        ((tensor, _width(tensor, request, shape_tensors)) for tensor in planned), shape_tensors, check
+    )
+    warnings: list[str] = []
+    traffic = _traffic(space, request.observations, warnings)
+    given = [_given_box(space, profile, list(traffic)) for profile in request.profiles]
+    return Demand(space, traffic, given, warnings)
+
+
 def plan(
     inputs: Sequence[TensorSpec],
     request: ShapeRequest,
@@ -36,18 +82,20 @@ def plan(
 ) -> Plan:
     """Without `check`, every shape counts as one that the model can run."""
     warnings = _static_mismatches(inputs, request.observations)
-    _refuse_values_of_other_inputs(inputs, request.profiles, shape_tensors)
-    planned = [tensor for tensor in inputs if tensor.name in shape_tensors or needs_shape(tensor)]
-    if not planned:
+    if (demand := read_demand(inputs, request, shape_tensors, check)) is None:
         return Plan(warnings=tuple(warnings))
-    space = Space(
-        ((tensor, _width(tensor, request, shape_tensors)) for tensor in planned), shape_tensors, check
-    )
-    traffic = _traffic(space, request.observations, warnings)
-    if request.profiles:
-        boxes = [_given_box(space, profile, list(traffic)) for profile in request.profiles]
+    space, traffic, boxes = demand.space, demand.traffic, demand.given
+    warnings += demand.warnings
+    if boxes:
         _check_given(space, boxes)
         warnings += _samples_outside(space, boxes, traffic)
+        if request.are_bounds:
+            boxes = plan_within_bounds(space, boxes, traffic, request.max_profiles)
+        elif sum(traffic.values()) >= ENOUGH_TRAFFIC and any(box.min != box.max for box in boxes):
+            warnings.append(
+                "the profiles are as the flags give them; with --strategy auto the flags give only the "
+                "bounds, and the traffic's busiest shapes get exact profiles"
+            )
     elif not traffic:
         raise _no_values_error(space, {})
     elif request.strategy == "auto":

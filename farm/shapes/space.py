@@ -1,11 +1,12 @@
 """Requests as points, and profiles as boxes, so that a strategy need not know of inputs and axes."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from farm.records.profile import Bounds, Profile, Sizes, describe_inputs
+from farm.records.profile import CORNERS, Bounds, Profile, Sizes, describe_inputs
 from farm.records.signature import TensorSpec
 from farm.shapes.dimensions import name_of
 
@@ -19,6 +20,9 @@ class Box(NamedTuple):
     min: Point
     opt: Point
     max: Point
+
+    def holds(self, point: Point) -> bool:
+        return all(map(operator.le, self.min, point)) and all(map(operator.le, point, self.max))
 
 
 class Trial(NamedTuple):
@@ -76,6 +80,10 @@ class Space:
             )
             for slot in self.slots
         }
+
+    def box(self, profile: Profile) -> Box:
+        parts = [profile[slot.tensor.name] for slot in self.slots]
+        return Box(*(tuple(size for part in parts for size in getattr(part, corner)) for corner in CORNERS))
 
     def inputs(self, point: Point) -> tuple[dict[str, Point], dict[str, Point]]:
         """A point's shapes and values."""

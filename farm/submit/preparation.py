@@ -29,6 +29,7 @@ _SHAPE_OPTIONS = (
     "strategy",
     "max_profiles",
     "headroom",
+    "pad",
 )
 
 

@@ -89,7 +89,9 @@ def shapes(reader: TheReader, name: str = "", job: str | None = None, x: str = "
     picture, problem = Picture((), None), None
     if report:
         try:
-            picture = Picture(_as_inputs_of(reader, report, traffic), report.profiles, report.inputs, x, y)
+            picture = Picture(
+                _as_inputs_of(reader, report, traffic), report.profiles, report.inputs, x, y, report.padding
+            )
         except InputError as error:
             problem = error
     if problem or not report:
@@ -103,7 +105,9 @@ def _job_picture(reader: Reader, job_id: str, _build: int, _is_done: bool, x: st
     """Drawn anew only when the job ends or is retried, since only then do its profiles change."""
     report, (spec, _) = reader.job(job_id), reader.spec_and_flags(job_id)
     planned = report.profiles or (() if report.state == "succeeded" else spec.shapes.profiles or None)
-    return Picture(spec.shapes.observations, planned, report.inputs or spec.signature.inputs, x, y)
+    return Picture(
+        spec.shapes.observations, planned, report.inputs or spec.signature.inputs, x, y, report.padding
+    )
 
 
 def _as_inputs_of(reader: Reader, report: JobReport, traffic: Sequence[Observation]) -> Sequence[Observation]:

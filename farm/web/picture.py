@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from farm.records.profile import Profile, first_fit
+from farm.records.padding import Padding, Router
+from farm.records.profile import Profile, first_fit, is_exact
 from farm.records.shape_request import Observation
 from farm.records.signature import TensorSpec
 from farm.shapes.coverage import Coverage, measure_coverage
@@ -81,17 +82,21 @@ class Picture:
         inputs: Sequence[TensorSpec] = (),
         x: str = "",
         y: str = "",
+        padding: Padding | None = None,
     ) -> None:
         self.profiles = profiles or ()
+        self.padding = padding or {}
+        self._router = Router(self.profiles, self.padding)
         self.requests = sum(seen.count for seen in observations)
         self.distinct = len(observations)
         self.commonest = heapq.nlargest(10, observations, key=lambda seen: seen.count)
         self.coverage: Coverage | None = None
         if profiles is not None and observations:
-            self.coverage = measure_coverage(profiles, observations, inputs)
+            self.coverage = measure_coverage(profiles, observations, inputs, padding=padding)
         self.axes = find_axes(observations, self.profiles, inputs)
         self.dots: list[Dot] = []
         self.boxes: list[Box] = []
+        self.steps: list[Box] = []  # for each exact profile, the requests that it holds once they are padded
         self.undrawn = 0  # requests that lack an axis of the picture
         if self.axes:
             across = _choose(self.axes, x)
@@ -120,11 +125,14 @@ class Picture:
         busiest = heapq.nlargest(MOST_BOXES, range(len(self.profiles)), key=shares.__getitem__)
         boxes = (self._box(index, across, up) for index in busiest)
         self.boxes = sorted(boxes, key=lambda box: -box.width * box.height)
+        exact = [index for index in sorted(busiest) if self.padding and is_exact(self.profiles[index])]
+        self.steps = [self._step(index, exact, across, up) for index in reversed(exact)]
 
     def _taker(self, seen: Observation, inputs: Sequence[TensorSpec]) -> int | None:
         if self.coverage is None:
             return None
-        index = first_fit(self.profiles, seen.shapes, seen.values)
+        padded = self._router.route(seen.shapes, seen.values)
+        index = padded.profile if padded else first_fit(self.profiles, seen.shapes, seen.values)
         is_wellformed = all(has_static_sizes(tensor, seen.shapes.get(tensor.name)) for tensor in inputs)
         return index if index is not None and is_wellformed else MISS
 
@@ -163,6 +171,21 @@ class Picture:
             map(self.y.place, up.within(profile)) if up else (100 - _MARGIN, 100 - _MARGIN, 0)
         )
         return Box(index, left, top, round(right - left, 2), round(bottom - top, 2), (opt_x, opt_y))
+
+    def _step(self, index: int, exact: Sequence[int], across: Axis, up: Axis | None) -> Box:
+        """On a histogram it starts where the step below ends. Otherwise smaller ones are drawn over it."""
+
+        def start(axis: Axis) -> int:
+            own = axis.within(self.profiles[index])[0]
+            fills = (dimension.inputs.get(axis.tensor) for dimension in self.padding.values())
+            if not any(fill and axis.index in fill.axes for fill in fills):
+                return own
+            below = [size for n in exact if (size := axis.within(self.profiles[n])[0]) < own and not up]
+            return max(below, default=min(self._bounds(axis)))
+
+        box, left = self._box(index, across, up), self.x.place(start(across))
+        height = round(self.y.place(start(up)) - box.top, 2) if up else box.height
+        return Box(index, left, box.top, round(box.left - left, 2), height, box.opt)
 
 
 def _choose(axes: Sequence[Axis], label: str) -> Axis:

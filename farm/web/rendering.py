@@ -13,6 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from farm import __version__
+from farm.records.padding import describe_padding
 from farm.records.profile import describe, describe_inputs, is_exact
 from farm.records.verdicts import by_urgency
 from farm.text import clean
@@ -74,7 +75,11 @@ _templates = Environment(
     auto_reload=False,
 )
 _templates.globals.update(
-    version=__version__, link=_link, describe_inputs=describe_inputs, by_urgency=by_urgency
+    version=__version__,
+    link=_link,
+    describe_inputs=describe_inputs,
+    describe_padding=describe_padding,
+    by_urgency=by_urgency,
 )
 _templates.tests.update(exact=is_exact)
 _templates.filters.update(

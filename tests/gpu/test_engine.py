@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 
 
 def test_each_profile_gets_a_context_on_first_use_and_exact_ones_replay(folder):
-    engine = Engine.load(folder / "model.plan")
+    engine = Engine.load(folder / "model.plan", warm=False)
     contexts = engine._runner.contexts
     assert not contexts
     for rows, used in ((4, [0]), (1024, [0, 1]), (5, [0, 1, 2])):
@@ -46,6 +46,11 @@ def test_each_profile_gets_a_context_on_first_use_and_exact_ones_replay(folder):
     for seed, rows in enumerate([4, 900, 1024, 4, 30000, 1024, 1] * 4):  # all in the same activation memory
         check(engine, rows, seed)
     assert [bool(context.graphs) for context in contexts.values()] == [True, True, False]
+
+
+def test_exact_profiles_are_warm_at_load_and_a_range_is_not(folder):
+    contexts = Engine.load(folder)._runner.contexts
+    assert {index: bool(context.graphs) for index, context in contexts.items()} == {0: True, 1: True}
 
 
 def test_a_range_replays_while_its_shape_stays(folder):

@@ -2,6 +2,7 @@
 
 from farm.records.manifest import ENGINE_FILE
 from farm.workers.build.engine import build_engine
+from farm.workers.build.size import has_further_profiles, weigh
 from farm.workers.convert import explained
 from farm.workers.convert.network import Network
 from farm.workers.pipeline.stage import Host, Stage
@@ -22,3 +23,4 @@ def build(task: BuildTask, host: Host, conversion: Conversion, network: Network,
 
 
 BUILD = Stage("build", build, covers=engine_key)
+WEIGH = Stage("build", weigh, when=has_further_profiles)

@@ -4,12 +4,13 @@ import heapq
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
+from farm.records.padding import Padding
 from farm.records.profile import CORNERS, Profile, first_fit, is_exact
 from farm.records.shape_request import Observation
 from farm.records.signature import TensorSpec
@@ -21,6 +22,7 @@ from farm.workers.cases.flow import Flow
 from farm.workers.cases.growing import Feed, Growth
 from farm.workers.cases.inner_shapes import inner_shapes
 from farm.workers.cases.inputs import MASK, InputMaker
+from farm.workers.cases.padded import most_padded
 from farm.workers.cases.padding import find_padding_masks
 from farm.workers.cases.ties import Ties
 from farm.workers.cases.visibility import Visibility
@@ -70,12 +72,19 @@ class Case:
 
 
 def verification_cases(
-    task: BuildTask, conversion: Conversion, profiles: Sequence[Profile], reference: Reference | None
+    task: BuildTask,
+    conversion: Conversion,
+    profiles: Sequence[Profile],
+    reference: Reference | None,
+    padding: Padding | None = None,
 ) -> Iterator[Case]:
-    """The samples, each profile's corners, then shapes inside each range. `reference` grows the caches."""
+    """The samples, each profile's corners, shapes inside each range, then requests that are padded.
+
+    `reference` grows the caches.
+    """
     if any(tensor.dtype == "string" for tensor in conversion.signature.inputs):
         return make_cases(task, conversion, profiles)
-    return iter(_VerificationCases(task, conversion, profiles, reference))
+    return iter(_VerificationCases(task, conversion, profiles, reference, padding or {}))
 
 
 def make_cases(task: BuildTask, conversion: Conversion, profiles: Sequence[Profile]) -> Iterator[Case]:
@@ -125,6 +134,29 @@ def traffic_cases(task: BuildTask, conversion: Conversion, profiles: Sequence[Pr
         yield Case("traffic", partial(maker.make, shapes, values, seed=0), generated=True, profile=index)
 
 
+class Generator:
+    """Makes inputs in any shapes, and knows what it learnt of the model for that."""
+
+    def __init__(self, task: BuildTask, conversion: Conversion) -> None:
+        self._inputs, path = conversion.signature.inputs, conversion.reference_path(task)
+        self.samples = [_read_sample(file, self._inputs) for file in task.samples]
+        self.facts, self.flow = GraphFacts(path), Flow(path)
+        self.cache = find_cache(conversion.signature, self.flow)
+        self.masks = find_padding_masks(self._inputs, self.flow)
+        maker = InputMaker(self._inputs, self.samples, self.facts)
+        self.feeds = FeedMaker(self._inputs, self.samples, maker, self.cache, self.masks)
+
+    def feed(self, sizes: Mapping[str, Shape], values: Mapping[str, Shape], seed: int) -> Feed:
+        """A KV cache is drawn like any other input."""
+        return self.feeds.make(_shapes(self._inputs, sizes, values, self.samples), values, seed, None, None)[
+            0
+        ]
+
+    def operations(self, sizes: Mapping[str, Shape], values: Mapping[str, Shape]) -> float:
+        uses = _uses(self._inputs, _shapes(self._inputs, sizes, values, self.samples))
+        return 2 * self.facts.multiplied_weights * uses
+
+
 class _VerificationCases:
     def __init__(
         self,
@@ -132,15 +164,15 @@ class _VerificationCases:
         conversion: Conversion,
         profiles: Sequence[Profile],
         reference: Reference | None,
+        padding: Padding,
     ) -> None:
         signature, path = conversion.signature, conversion.reference_path(task)
         self._task, self._inputs, self._reference = task, signature.inputs, reference
         self._profiles = profiles or [{}]
-        self._samples = [_read_sample(file, self._inputs) for file in task.samples]
-        self._graph, flow, propagation = GraphFacts(path), Flow(path), Propagation(path, self._inputs)
-        self._cache, masks = find_cache(signature, flow), find_padding_masks(self._inputs, flow)
-        maker = InputMaker(self._inputs, self._samples, self._graph)
-        self._feeds = FeedMaker(self._inputs, self._samples, maker, self._cache, masks)
+        self._padding = padding
+        generator, propagation = Generator(task, conversion), Propagation(path, self._inputs)
+        self._samples, self._graph, self._feeds = generator.samples, generator.facts, generator.feeds
+        self._cache, masks = generator.cache, generator.masks
         self._sampled = [_observed(sample, self._profiles) for sample in self._samples]
         self._traffic = _commonest(task)
         requests = [*self._sampled, *self._traffic]
@@ -170,6 +202,11 @@ class _VerificationCases:
             traffic = self._points(index, self._traffic)
             for point in inner_shapes(ties, tried[index], traffic, partial(self._is_costly, index)):
                 yield self._case(index, point, None)
+        for shapes, values in most_padded(self._profiles, self._padding):
+            index = first_fit(self._profiles, shapes, values) or 0
+            if (inner := self._ties[index].point_of(Observation(shapes=shapes, values=values))) is not None:
+                label = f"a padded request ({self._ties[index].describe(inner)})"
+                yield replace(self._case(index, inner, None), label=label, profile=None)
 
     def _points(self, index: int, requests: Sequence[Observation]) -> list[Point]:
         """Of the requests that this profile would serve."""

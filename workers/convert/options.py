@@ -1,9 +1,10 @@
-"""`--outputs` and `--freeze`: the edits that the user asks for, which the reference gets too."""
+"""`--outputs`, `--freeze` and `--io-precision`: the user's own edits, which the reference gets too."""
 
 import onnx_ir as ir
 
 from farm.errors import InputError, did_you_mean
 from farm.workers.convert.context import Context
+from farm.workers.convert.repairs.precision.ends import narrow_ends
 from farm.workers.graph.nodes import as_tensor, is_used, shape_of
 from farm.workers.graph.specs import frozen_array, spec_of
 
@@ -14,6 +15,8 @@ def apply_options(context: Context) -> None:
         _freeze(context, name, text)
     if options.outputs:
         _cut(context, list(dict.fromkeys(options.outputs)))
+    if options.io_precision:
+        narrow_ends(context, options.io_precision)
 
 
 def _freeze(context: Context, name: str, text: str) -> None:

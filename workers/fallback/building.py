@@ -106,7 +106,7 @@ class SegmentBuilder:
             "shapes": ShapeRequest(observations=tuple(run.observation(names) for run in survey.runs)),
             "model": spec.model.model_copy(update={"entry": name}),
             # These were applied to the whole model, before it was cut.
-            "graph": spec.graph.model_copy(update={"outputs": (), "freeze": {}}),
+            "graph": spec.graph.model_copy(update={"outputs": (), "freeze": {}, "io_precision": None}),
         }
         samples = () if is_trial else survey.record(piece.inputs, folder)
         own = spec.model_copy(update=changes)

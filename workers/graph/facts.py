@@ -40,6 +40,7 @@ HIDDEN_MATMULS = ("RNN", "GRU", "LSTM", "STFT")  # TensorRT makes their matmuls,
 _QUANTIZED = ("Quantize", "QLinear", "Integer", "QAttention", "QGemm")
 _NEED_POSITIVE = {("Log", 0), ("Sqrt", 0), ("Pow", 0), ("Reciprocal", 0), ("Div", 1), ("Mod", 1)}
 _NEED_POSITIVE |= {("Range", 2), ("Resize", 2), ("TopK", 1), ("Loop", 0), ("Tile", 1)}
+_LAYERS = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 _INDEXING = {"Gather", "GatherElements", "GatherND", "GatherBlockQuantized"}
 _INDEXING |= {"Scatter", "ScatterElements", "ScatterND"}
 _EMBEDDING_TABLES = {0: 2, 1: 4, 8: 3}  # EmbedLayerNormalization: where each kind of id has its table
@@ -84,6 +85,11 @@ class GraphFacts:
             for value, tensor in self._constants.items()
             if any(node.op_type not in _INDEXING for node, _ in _readers(value))
         )
+
+    @cached_property
+    def layers(self) -> int:
+        """How many matmuls and convolutions there are."""
+        return sum(node.op_type in _LAYERS for node in self._nodes)
 
     @cached_property
     def random(self) -> set[str]:

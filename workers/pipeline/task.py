@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from farm.records.base import Record, digest_of
+from farm.records.padding import Padding
 from farm.records.partition import Partition
 from farm.records.profile import Profile
 from farm.records.results import Repair, Toolchain, Verification
@@ -98,9 +99,10 @@ class Conversion(Record):
 class Planned:
     profiles: tuple[Profile, ...]  # by the user's input names
     warnings: tuple[str, ...] = ()
+    padding: Padding = field(default_factory=dict)
 
     def findings(self) -> dict[str, Any]:
-        return {"profiles": self.profiles, "warnings": self.warnings}
+        return {"profiles": self.profiles, "warnings": self.warnings, "padding": self.padding}
 
 
 @dataclass(frozen=True)

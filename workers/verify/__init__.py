@@ -27,7 +27,9 @@ def verify(
     is_changed = conversion.model_file or task.answers or built.partition
     if found.outcome == "not-run" and task.spec.verify.mode != "require" and is_changed:
         note = f"the {'engines were' if built.partition else 'engine was'} not run: {found.reason}"
-        found, evidence = try_graphs(subject_of(task, conversion, result.profiles, on_gpu=False), built)
+        found, evidence = try_graphs(
+            subject_of(task, conversion, result.profiles, on_gpu=False), built, result
+        )
         found = found.model_copy(update={"notes": (*found.notes, note)})
     notes = task.answer_notes + found.notes if found.cases else found.notes
     return Verdict(found.model_copy(update={"notes": notes})), evidence
@@ -63,14 +65,14 @@ def refused(error: FarmError, *, must_load: bool) -> Verification:
     return Verification(reason=error.message)
 
 
-def try_graphs(subject: Subject, built: Built) -> Tried:
+def try_graphs(subject: Subject, built: Built, result: BuildResult | None = None) -> Tried:
     """Level `graph`."""
     task, conversion = subject.task, subject.conversion
     if conversion.model_file == conversion.reference_file and not (task.answers or built.partition):
         return Verification(reason="the graph needed no repair, so there was nothing to compare"), Evidence(
             subject
         )
-    trial = Trial(subject, ConvertedGraphs(task, conversion, built))
+    trial = Trial(subject, ConvertedGraphs(task, conversion, built, result))
     return trial.run(), trial.evidence
 
 

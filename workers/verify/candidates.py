@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from farm.errors import InputError
 from farm.host.tensorrt_api import Specialization
 from farm.records.manifest import ENGINE_FILE, RUNTIME_CACHE_FILE
+from farm.records.padding import Padded, Padding, Router
 from farm.records.partition import PART_FILE, Part
 from farm.records.profile import Profile, first_fit, is_exact
 from farm.records.results import BuildResult
@@ -20,6 +22,7 @@ from farm.runtime.bundle_files import result_of
 from farm.runtime.driver import require_driver
 from farm.runtime.errors import ExecutionError, GpuMemoryError
 from farm.runtime.onnx_session import OnnxSession
+from farm.runtime.padding import cut_outputs, pad_feed
 from farm.shapes.dimensions import has_static_sizes
 from farm.workers.cases.making import Case, traffic_cases
 from farm.workers.convert.context import Context
@@ -53,6 +56,15 @@ class Candidate(ABC):
     level: Literal["engine", "graph"]
     gpu: str | None = None
     notes: tuple[str, ...] = ()
+    profiles: Sequence[Profile] = ()
+    padding: Padding = MappingProxyType({})
+
+    def padded(self, case: Case) -> Padded | None:
+        """How a case is padded, if it is. One that is meant for a profile runs there as it is."""
+        if case.profile is not None or not self.padding:
+            return None
+        padded = Router(self.profiles, self.padding).route(*_sizes(self.profiles, case.feed))
+        return padded if padded and padded.steps else None
 
     @property
     @abstractmethod
@@ -85,7 +97,8 @@ class Engines(Candidate):
         from farm.runtime.loading import LoadedEngine
         from farm.runtime.runner import Runner
 
-        self._task, self._profiles, gpu = task, result.profiles, open_gpu(0)
+        self._task, self.profiles, gpu = task, result.profiles, open_gpu(0)
+        self.padding = result.padding
         parts = result.partition.parts if result.partition else ()
         results = {part.name: result_of(part, result) for part in parts if part.is_engine} or {_WHOLE: result}
         load = partial(
@@ -124,7 +137,7 @@ class Engines(Candidate):
                     runner.prepare(profile)
 
     def takes(self, case: Case) -> bool:
-        return self._is_bundle or case.generated or _fitting(self._profiles, case.feed) is not None
+        return self._is_bundle or case.generated or _fitting(self.profiles, case.feed) is not None
 
     def runs(self, case: Case) -> dict[str, Values]:
         runs: dict[str, Values] = {}
@@ -143,7 +156,7 @@ class Engines(Candidate):
 
     def _may_specialize(self, case: Case) -> bool:
         """Each new shape takes half a second or more to compile."""
-        shapes = self._specialized.setdefault(profile_of(self._profiles, case), set())
+        shapes = self._specialized.setdefault(profile_of(self.profiles, case), set())
         own = tuple(np.shape(array) for array in case.feed.values())
         if len(shapes) < MOST_SPECIALIZED:
             shapes.add(own)
@@ -154,8 +167,8 @@ class Engines(Candidate):
         return own in shapes
 
     def _is_exact(self, case: Case) -> bool:
-        index = profile_of(self._profiles, case)
-        return index is not None and is_exact(self._profiles[index])
+        index = profile_of(self.profiles, case)
+        return index is not None and (is_exact(self.profiles[index]) or self.padded(case) is not None)
 
     def store_kernels(self, conversion: Conversion) -> None:
         """Write the runtime caches, with the kernels of every profile and of the commonest shapes.
@@ -166,7 +179,7 @@ class Engines(Candidate):
         deadline, warmed = time.monotonic() + _WARMING_SECONDS, False
         warming = self._started("LAZY").whole
         try:
-            for case in () if self._is_bundle else traffic_cases(self._task, conversion, self._profiles):
+            for case in () if self._is_bundle else traffic_cases(self._task, conversion, self.profiles):
                 if time.monotonic() > deadline:
                     break
                 with suppress(InputError, GpuMemoryError):
@@ -187,7 +200,11 @@ class ConvertedGraphs(Candidate):
 
     level = "graph"
 
-    def __init__(self, task: BuildTask, conversion: Conversion, built: Built) -> None:
+    def __init__(
+        self, task: BuildTask, conversion: Conversion, built: Built, result: BuildResult | None = None
+    ) -> None:
+        if result:
+            self.profiles, self.padding = result.profiles, result.padding
         self._folder = task.folder
         self._parts = built.partition.parts if built.partition else ()
         self._segments = built.segments or {_WHOLE: (task, conversion)}
@@ -203,6 +220,8 @@ class ConvertedGraphs(Candidate):
         self._converted = {name: _open_converted(*segment) for name, segment in self._segments.items()}
 
     def runs(self, case: Case) -> dict[str, Values]:
+        if padded := self.padded(case):
+            return {"": cut_outputs(self._run_converted(_WHOLE, pad_feed(case.feed, padded)), padded)}
         if not self._parts:
             return {"": self._run_converted(_WHOLE, case.feed)}
         values = dict(case.feed)
@@ -260,6 +279,10 @@ def profile_of(profiles: Sequence[Profile], case: Case) -> int | None:
 
 
 def _fitting(profiles: Sequence[Profile], feed: Values) -> int | None:
+    return first_fit(profiles, *_sizes(profiles, feed))
+
+
+def _sizes(profiles: Sequence[Profile], feed: Values) -> tuple[Values, Values]:
     counted = {name for profile in profiles for name, bounds in profile.items() if bounds.kind == "values"}
     shapes = {name: array.shape for name, array in feed.items()}
-    return first_fit(profiles, shapes, {name: feed[name].ravel().tolist() for name in counted})
+    return shapes, {name: feed[name].ravel().tolist() for name in counted}

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from farm.records.profile import Profile
 from farm.records.results import Verification
 from farm.runtime.errors import ExecutionError, GpuMemoryError
 from farm.runtime.onnx_session import OnnxRuntimeError
+from farm.runtime.padding import pad_feed
 from farm.workers.cases.making import Case, verification_cases
 from farm.workers.graph.reference import Reference, ReferenceTooSlowError
 from farm.workers.pipeline.task import BuildTask, Conversion
@@ -115,7 +117,7 @@ class Trial:
             self._comparison.note(self._reference.note)
         is_first = True
         for case in self._cases or verification_cases(
-            task, conversion, self._subject.profiles, self._reference
+            task, conversion, self._subject.profiles, self._reference, self._candidate.padding
         ):
             answer = self._answer(case)
             answer.is_costly &= not is_first
@@ -200,6 +202,10 @@ class Trial:
 
     def _keep(self, case: Case, wrong: dict[str, list[str]], runs: dict[str, Values]) -> None:
         evidence = self.evidence
+        if padded := self._candidate.padded(case):  # a cut of the graph is run as the engine itself was
+            case = Case(
+                case.label, partial(pad_feed, case.feed, padded), case.generated, profile=padded.profile
+            )
         evidence.cases = [*evidence.cases, case][:_CASES_KEPT]
         if wrong and (evidence.failing is None or _size(case) < _size(evidence.failing)):
             evidence.failing, evidence.wrong = case, next(iter(wrong.values()))

@@ -44,7 +44,8 @@ def narrow(context: Context, half: ir.DataType) -> None:
         return
     retype(context.model, changes)
     if narrowed := [node for node in candidates if node in changes]:
-        description = f"nodes run in {precision}; inputs and outputs keep their types"
+        ends = "" if context.task.spec.graph.io_precision else "; inputs and outputs keep their types"
+        description = f"nodes run in {precision}{ends}"
         context.record(precision, description, narrowed, cost="results are less exact", assumption=assumption)
     by_reason = defaultdict(list)
     for node, reason in kept.items():
