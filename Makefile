@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PIP ?= $(BIN)/python -m pip
 
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -32,18 +33,18 @@ lint: $(VENV)/.tested
 	$(BIN)/lint-imports
 
 # Installs what the tests need beyond Python, where it can. Tests that still lack something say so, and skip.
-servers: $(VENV)/.tested
+servers: | $(BIN)/python
 	-@$(BIN)/python -m tests.support.install
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+	$(PIP) install --quiet -c constraints.txt -e .
 	@touch $@
 
 $(VENV)/.tested: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	$(PIP) install --quiet -c constraints.txt -e '.[dev]'
 	@touch $@ $(VENV)/.installed
 
 clean:

@@ -1,4 +1,7 @@
-"""The programs that tests need beyond Python. `python -m tests.support.install` gets the missing ones."""
+"""The programs that tests need beyond Python. `python -m tests.support.install` gets the missing ones.
+
+That needs only the standard library, so it can run while the Python packages are being installed.
+"""
 
 import os
 import shutil
@@ -6,8 +9,6 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-
-import pytest
 
 TOOLS = Path(__file__).resolve().parents[2] / ".tools"
 
@@ -39,12 +40,15 @@ def find_program(name):
 
 def require_program(name):
     """The program's path. Where it is missing the test is skipped or, in CI, fails."""
-    if found := find_program(name):
-        return found
-    reason = f"needs {name}: {install_line(name)}"
-    if os.environ.get("CI", "").lower() in ("true", "1"):
-        pytest.fail(reason, pytrace=False)
-    pytest.skip(reason)
+    import pytest
+
+    found = find_program(name)
+    if not found:
+        reason = f"needs {name}: {install_line(name)}"
+        if os.environ.get("CI", "").lower() in ("true", "1"):
+            pytest.fail(reason, pytrace=False)
+        pytest.skip(reason)
+    return found
 
 
 def install_line(name):
