@@ -237,7 +237,7 @@ ARCHITECTURES: dict[str, Callable[[], Export]] = {
 }
 
 
-def _to_onnx(export: Export, path: Path | None = None) -> None:
+def to_onnx(export: Export, path: Path | None = None) -> None:
     import torch
 
     class Wrapper(torch.nn.Module):
@@ -274,7 +274,7 @@ def _write(describe: Callable[[], Export], folder: Path, seconds: int) -> None:
     torch.manual_seed(0)
     with torch.no_grad():
         export = describe()
-        _to_onnx(export, folder / "model.onnx")
+        to_onnx(export, folder / "model.onnx")
     (folder / "samples").mkdir()
     for index, feed in enumerate(export.samples):
         np.savez(folder / "samples" / f"{index}.npz", **{name: feed[name].numpy() for name in export.axes})
@@ -289,7 +289,7 @@ def _warm_up(libraries: tuple[str, ...]) -> None:
     for library in libraries:
         importlib.import_module(library)
     layer = torch.nn.Linear(4, 4)
-    _to_onnx(_floats(layer, layer, ["y"], x=(4,)))
+    to_onnx(_floats(layer, layer, ["y"], x=(4,)))
 
 
 def export_all(

@@ -66,7 +66,7 @@ def export(name: str, path: Path) -> None:
         for key, array in workload.feed(workload.hot[1 if name == "resnet50" else 2]).items()
     }
     if name == "resnet50":
-        model, output = _resnet(feed["image"]), "logits"
+        model, output = resnet(feed["image"]), "logits"
         axes = {"image": {0: "batch"}, output: {0: "batch"}}
     else:
         model, output = _encoder(), "hidden"
@@ -83,7 +83,7 @@ def export(name: str, path: Path) -> None:
     )
 
 
-def _resnet(images):
+def resnet(images):
     import torch
     import torchvision
 
