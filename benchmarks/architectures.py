@@ -57,7 +57,7 @@ def _floats(module: Any, call: Callable[..., Any], outputs: list[str], **shapes:
     return Export(module, call, dict.fromkeys(shapes, _BATCH), outputs, [draw(1), draw(4)])
 
 
-def _awake(module: Any) -> Any:
+def woken(module: Any) -> Any:
     """Many biases, heads and residual branches start at or near zero, and would hide a fault behind them."""
     for name, weight in module.named_parameters():
         if weight.abs().max() < 1e-3:
@@ -71,14 +71,14 @@ def _timm(name: str, awake: bool = True, **sizes: Any) -> Export:
 
     model = timm.create_model(name, **sizes)
     shape = tuple(model.pretrained_cfg["input_size"])
-    return _floats(_awake(model) if awake else model, model, ["logits"], image=shape)
+    return _floats(woken(model) if awake else model, model, ["logits"], image=shape)
 
 
 def _torchvision(name: str, awake: bool = True, shape: tuple[int, ...] = (3, 224, 224)) -> Export:
     import torchvision
 
     model = torchvision.models.get_model(name)
-    return _floats(_awake(model) if awake else model, model, ["logits"], image=shape)
+    return _floats(woken(model) if awake else model, model, ["logits"], image=shape)
 
 
 def _segmenter(name: str) -> Export:
@@ -119,7 +119,7 @@ def _perceiver(
     """A model of `transformers` that takes an image or a sound."""
     model = _transformer(kind, **sizes)
     if awake:
-        _awake(model)
+        woken(model)
 
     def call(values: Any) -> tuple[Any, ...]:
         result = model(values)
@@ -140,14 +140,14 @@ def _detr() -> Export:
 
 
 def _whisper() -> Export:
-    model = _awake(_transformer("WhisperModel").encoder)
+    model = woken(_transformer("WhisperModel").encoder)
     return _floats(model, lambda audio: model(audio)[0], ["last_hidden_state"], input_features=(80, 3000))
 
 
 def _text(kind: str, **sizes: Any) -> Export:
     import torch
 
-    model = _awake(_transformer(kind, **sizes))
+    model = woken(_transformer(kind, **sizes))
     is_decoder = model.can_generate()
     options = {"use_cache": False} if is_decoder else {}
 

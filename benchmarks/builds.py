@@ -87,6 +87,7 @@ class Bench:
             submit=lambda: self._farm([*submit, "-o", self.out]),
             status=lambda: self._farm(["status", "minilm"]),
         )
+        self._stop_pool()
         report(
             "cached submit with -o / one Polygraphy build",
             seconds["submit"],
@@ -116,6 +117,7 @@ class Bench:
         client = peak_megabytes(
             [*FARM, "submit", model, "--verify", "off", "-o", self.out], FARM_HOME=str(self.home)
         )
+        self._stop_pool()
         engine = (self.out / "model.plan").stat().st_size
         report(
             f"client's memory for a 3.2 GB model ({engine / 1e9:.1f} GB engine) / 200",

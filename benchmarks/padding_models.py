@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.architectures import Export
+from benchmarks.architectures import Export, woken
 from benchmarks.serving_models import VOCABULARY, resnet
 
 Shape = tuple[int, ...]
@@ -27,6 +27,8 @@ def describe(name: str) -> Export:
     encoder = transformers.BertModel(
         transformers.BertConfig(**_ENCODERS[name]), add_pooling_layer=False
     ).eval()
+    with torch.no_grad():
+        woken(encoder)
     example["attention_mask"][1, 5:] = 0  # so that the trace takes no shortcut for a mask of ones
 
     def call(ids: Any, mask: Any) -> Any:

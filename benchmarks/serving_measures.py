@@ -177,7 +177,7 @@ def time_loading(folder, feed, with_cache):
             if with_cache or file.name != RUNTIME_CACHE_FILE:
                 Path(copy, file.name).symlink_to(file)
         start = time.perf_counter()
-        engine = Engine.load(copy)
+        engine = Engine.load(copy, warm=False)
         engine._runner.prepare(profile_for(engine, feed))
         prepared = time.perf_counter()
         engine.run(feed)

@@ -12,6 +12,7 @@ _INSTEAD = {
     ("--saveEngine",): "use -o DIR, which writes DIR/model.plan",
     ("--fp16",): "use --precision fp16",
     ("--bf16",): "use --precision bf16",
+    ("--inputIOFormats", "--outputIOFormats", "--tensor-dtypes"): "use --io-precision, for fp16 or bf16",
     ("--int8", "--fp8", "--calib", "--calibration-cache"): "quantize the model with Q/DQ nodes, and drop it",
     ("--stronglyTyped", "--strongly-typed"): "drop it: every network is strongly typed",
     ("--noTF32",): "use --no-tf32",

@@ -11,6 +11,7 @@ from farm.errors import UnreachableError
 
 _BYTES = 8 << 20  # twice what the write-ahead log holds between checkpoints
 _LEAST_FREE_BYTES = 1 << 20
+_PIECE_BYTES = 1 << 18
 
 
 def set_aside(database: Connections) -> None:
@@ -40,8 +41,10 @@ def lent(database: Connections) -> Iterator[None]:
 
 def _fill(path: Path, leave_free: int) -> None:
     with suppress(OSError), os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-        if (size := min(_BYTES - file.seek(0, os.SEEK_END), _free(path) - leave_free)) > 0:
-            file.write(os.urandom(size))  # zeros would take no room where a file system compresses
+        size = min(_BYTES - file.seek(0, os.SEEK_END), _free(path) - leave_free)
+        for left in range(size, 0, -_PIECE_BYTES):
+            # Zeros would take no room where a file system compresses.
+            file.write(os.urandom(min(left, _PIECE_BYTES)))
 
 
 def _free(path: Path) -> int:

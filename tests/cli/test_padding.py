@@ -69,9 +69,9 @@ def test_options_that_cannot_take_effect_are_refused(cli, flags, cause):
 
 
 def test_a_bundle_is_not_padded(cli, tmp_path):
-    graph = "(float[n, 4] x) => (float[m] y) { a = Relu(x) b = Exp(a) c = Neg(b) y = Unique(c) }"
+    graph = "(float[n, 4] x) => (string[n, 4] y) { a = Relu(x) b = Exp(a) c = Neg(b) y = Cast<to=8>(c) }"
     write_model(tmp_path / "u.onnx", graph)
-    ran = cli("check", "u.onnx", "--dim", "n=1:8", "--fallback", "--pad", "n")
+    ran = cli("check", "u.onnx", "--dim", "n=1:8", "--fallback", "--min-segment", "1", "--pad", "n")
     assert (ran.status, "only a whole engine is padded" in ran.out) == (1, True)
 
 

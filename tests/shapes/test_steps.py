@@ -44,7 +44,7 @@ def test_the_sizes_cost_the_least_and_eight_waste_little(seed, most):
 def test_a_rare_giant_is_left_to_the_range_where_padding_to_it_would_cost_more():
     shapes = [(1, n) for n in range(100, 200)] * 3 + [(1, 4000)]
     [(_, size)] = steps(shapes, [[1]], 1, HUGE_MODEL)
-    assert (150 < size < 200, steps(shapes, [[1]], 1)) == (True, [(1, 4000)])
+    assert (150 < size < 200, steps(shapes, [[1]], 1, Costs(48, 2e4))) == (True, [(1, 4000)])
 
 
 def test_sizes_that_are_not_padded_keep_requests_apart():
