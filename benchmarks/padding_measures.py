@@ -118,7 +118,10 @@ def _from_the_host(module, host, tensors):
 
     def serve():
         for source, buffer, stage, tensor in zip(sources, pinned, staged, tensors, strict=True):
-            buffer.copy_(source)
+            if source.nbytes > 1 << 20:
+                buffer.copy_(source)  # on all cores
+            else:
+                buffer.numpy()[...] = source.numpy()
             if tensor.is_contiguous():
                 tensor.copy_(buffer, non_blocking=True)
             else:  # channels last, which the GPU rearranges far faster than the host

@@ -2,7 +2,7 @@
 
 import math
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -17,7 +17,7 @@ from farm.runtime.padding import pad_into
 from farm.runtime.ports import Shape
 
 SMALL = 128 << 10  # up to here, one more copy costs less than one more call
-_PIECE = 1 << 20  # the least that is worth waking a thread for
+_SHARE = 3_000_000  # the least that is worth waking a thread for
 _COPIERS = min(4, os.cpu_count() or 1)
 _PINNED_RESULTS = 256 << 20  # the most that results which the caller keeps may lock in memory
 
@@ -60,23 +60,34 @@ class Staging:
             self._stream.fill_with(address + size, corner.pattern, slot.size - size)
         if array.flags.c_contiguous:
             array, pinned = array.reshape(-1), pinned.reshape(-1)
-        count = min(_COPIERS, size // _PIECE, len(array))
-        if count < 2:
+        count = min(_COPIERS, size // _SHARE, len(array) // 2)
+        if count > 1:
+            self._upload_in_shares(address, pinned, array, count)
+        elif size > SMALL and array.flags.c_contiguous and array.dtype == pinned.dtype:
+            self._stream.upload(address, array.ctypes.data, size)  # the driver overlaps its own two copies
+        else:
             pinned[...] = array
             self._stream.upload(address, source, size)
-            return address
-        # One core copies several times slower than the bus, so each takes a piece, which leaves when ready.
-        pieces = [slice(*ends) for ends in pairwise(len(array) * n // count for n in range(count + 1))]
-        copies = [self._copiers.submit(np.copyto, pinned[p], array[p], "unsafe") for p in pieces[1:]]
-        try:
-            pinned[pieces[0]] = array[pieces[0]]
-        finally:
-            for piece, copy in zip(pieces, [None, *copies], strict=True):
-                if copy:
-                    copy.result()
-                start = piece.start * pinned.strides[0]
-                self._stream.upload(address + start, source + start, pinned[piece].nbytes)
         return address
+
+    def _upload_in_shares(self, address: int, pinned: NDArray[Any], array: NDArray[Any], count: int) -> None:
+        """One core copies several times slower than the bus. Each sends one half as it copies the next."""
+        ends = [len(array) * n // (2 * count) for n in range(2 * count + 1)]
+
+        def send(share: int) -> None:
+            with self._stream.gpu:
+                for start, end in pairwise(ends[2 * share : 2 * share + 3]):
+                    piece = pinned[start:end]
+                    np.copyto(piece, array[start:end], "unsafe")
+                    self._stream.upload(address + start * pinned.strides[0], piece.ctypes.data, piece.nbytes)
+
+        others = [self._copiers.submit(send, share) for share in range(1, count)]
+        try:
+            send(0)
+        finally:
+            wait(others)
+        for other in others:
+            other.result()
 
     def copy_in(self, layout: Layout, slot: Slot, corner: Corner, pointer: int) -> int:
         """Pad an input that is on the device already."""

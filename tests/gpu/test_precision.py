@@ -9,6 +9,7 @@ from tests.support.matmul_examples import MATMULS
 from tests.support.precision_examples import OVERFLOWING, SCAN, SENSITIVE
 from tests.support.quantized_examples import EXACT, ROUNDED, TIES
 from tests.support.repairs import assert_verified
+from tests.support.speed_examples import FORMS, example_task
 from tests.support.tasks import corpus_task
 
 pytestmark = pytest.mark.gpu
@@ -52,3 +53,9 @@ def test_rewritten_operator(name, tmp_path):
 @pytest.mark.parametrize("name", HALF_EXAMPLES)
 def test_half_precision(name, precision, tmp_path):
     assert_verified(HALF_EXAMPLES[name].task(tmp_path, precision))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("name", [name for name, (_, count, *_) in FORMS.items() if count])
+def test_a_faster_form_is_right(name, precision, tmp_path):
+    assert_verified(example_task(name, tmp_path, precision))

@@ -15,6 +15,7 @@ from farm.workers.convert.repairs.kernels import joins, one_dimensional, signed_
 from farm.workers.convert.repairs.operators import axes, functions, masks, nonzero
 from farm.workers.convert.repairs.precision import apply_precision
 from farm.workers.convert.repairs.precision.split_matmuls import split_matmuls
+from farm.workers.convert.repairs.speed import after_precision, before_precision
 from farm.workers.convert.repairs.tensors import (
     data_sizes,
     folding,
@@ -81,6 +82,7 @@ _TIERS: Sequence[Sequence[Pass]] = (
 # Once, when the precision is final. Each also sees the nodes that those before it wrote.
 _LAST: Sequence[Pass] = (
     cures.widen_for_cures,
+    after_precision,
     split_matmuls,
     signed_products.keep_signs,
     joins.unfuse_joins,
@@ -129,6 +131,7 @@ def repair(context: Context) -> None:
         context.touch()  # from here on the parser sees the graph as it was loaded, with its nodes named
     _settle(context)
     edits, was_final = context.edits, context.has_final_precision
+    before_precision(context)
     apply_precision(context)
     context.has_final_precision = True
     if context.edits != edits or not was_final:

@@ -19,7 +19,7 @@ from farm.workers.pipeline.task import BuildTask, Conversion, Planned
 
 _WORTH_SAYING = 1.3  # times as fast
 _IS_A_BUNDLE = "the model becomes a bundle, and only a whole engine is padded"
-_VALUE_ASSUMPTIONS = ("fp16", "bf16")  # repairs whose assumptions are not about sizes
+_VALUE_ASSUMPTIONS = ("fp16", "bf16", "faster-attention")  # repairs whose assumptions are not about sizes
 
 
 class _Padder:
