@@ -1,4 +1,4 @@
-"""The error function is slow inside a matmul's kernel. A sigmoid of a polynomial is as exact as fp16 is."""
+"""The error function slows a matmul's kernel by more than a sigmoid of a polynomial takes in its own."""
 
 import math
 from functools import partial
