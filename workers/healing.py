@@ -12,6 +12,7 @@ from farm.records.manifest import ENGINE_FILE, HEALED_FOLDER, REPRODUCER_FOLDER,
 from farm.records.results import BuildResult
 from farm.workers.convert.repairs.cures import OPTIONAL_REPAIRS
 from farm.workers.convert.repairs.precision.flow import is_matmul
+from farm.workers.convert.repairs.speed import is_among
 from farm.workers.graph.editing import EditedModel
 from farm.workers.locate import LOCATE, locate, worst_excess
 from farm.workers.pipeline.driver import Pipeline
@@ -73,8 +74,10 @@ def _cures(pipeline: Pipeline) -> Iterator[Cure]:
         patterns = {_pattern(node) for node in nodes if node.name in culprit.nodes}
         alike = [node for node in nodes if _pattern(node) in patterns]
         around = _widened(_widened(alike))
-        for repair in (repair.name for repair in result.repairs if repair.name in OPTIONAL_REPAIRS):
-            yield Cure("without", _names(_widened(around)), repair)
+        near = _widened(_widened([node for node in nodes if node.name in culprit.nodes]))
+        for repair in result.repairs:
+            if repair.name in OPTIONAL_REPAIRS or is_among(repair, near):
+                yield Cure("without", _names(_widened(around)), repair.name)
         is_half = verdict.verification.precision in ("fp16", "bf16")
         if is_half and not verdict.needs_specialization:
             yield Cure("fp32", _names(alike))

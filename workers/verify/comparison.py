@@ -55,7 +55,8 @@ class Comparison:
         `runs` go by their labels, the first by "". A later one may have only the outputs that changed.
         """
         expected = {**expected, **case.read_answers()}
-        judge = Judge(self.facts, self._task.spec.verify, self._precision, draws)
+        spec = self._task.spec
+        judge = Judge(self.facts, spec.verify, self._precision, draws, max(len(spec.signature.outputs), 1))
         self._cases += 1
         wrong: dict[str, list[str]] = {}
         for name, findings in self._findings.items():

@@ -48,6 +48,7 @@ class Judge:
     given: VerifyOptions
     precision: str  # for tolerances that are not measured
     draws: Draws | None  # None where the noise cannot be measured
+    outputs: int = 1  # of the model
 
     def output(
         self,
@@ -129,7 +130,7 @@ class _Output:
             yield Measured(self._signal, held_in, usual.noise * scale, usual.largest_noise * scale)
         # A code may always round the other way.
         least = 0.25 if self._is_code and self._expected.itemsize == 1 else 0
-        tolerance = Measured(self._signal, held_in, least / 2, least)
+        tolerance = Measured(self._signal, held_in, least / 2, least, outputs=self._judge.outputs)
         waiting = _DRAWS_FOR_FEW if self._signal.size < _FEW else 1
         for noise in self._noises(draws):
             tolerance.add(np.nan_to_num(noise, nan=0, posinf=0, neginf=0))

@@ -22,7 +22,7 @@ from farm.workers.verify.values import as_numbers
 Arrays = dict[str, Array]
 
 _SECONDS = 60  # after which a case gets no further draws than the first two
-_MOST_DRAWS = ((1 << 17, 16), (1 << 22, 8))  # by the number of elements, since all draws are kept
+_MOST_DRAWS = ((1 << 17, 16), (1 << 24, 8))  # by the number of elements, since all draws are kept
 _LEAST_DRAWS = 3
 
 

@@ -71,7 +71,8 @@ class Measured:
     norm: float = 0.0  # the noise's root mean square
     largest: float = 0.0
     draws: list[Array] = field(default_factory=list)
-    _squares: float = 0.0
+    outputs: int = 1  # of the model, any of which may fail it
+    _sizes: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         # No draw is needed to know that the output itself is rounded.
@@ -82,9 +83,11 @@ class Measured:
 
     def add(self, noise: Array) -> None:
         self.draws.append(noise)
-        size = rms(noise)
-        self._squares += size**2
-        self.norm = max(self.norm, math.sqrt(self._squares / len(self.draws)), _OF_THE_LARGEST_DRAW * size)
+        self._sizes.append(rms(noise))
+        sizes = np.array(self._sizes)
+        # Among many outputs, one is likely to have its noise this many deviations above the usual.
+        luckless = rms(sizes) + math.sqrt(2 * math.log(self.outputs)) * float(sizes.std())
+        self.norm = max(self.norm, luckless, _OF_THE_LARGEST_DRAW * self._sizes[-1])
         self.largest = max(self.largest, peak(noise))
 
     @property

@@ -5,6 +5,8 @@ import pytest
 
 from farm.records.spec import GraphOptions
 from farm.workers.convert import convert
+from farm.workers.convert.context import Context
+from farm.workers.convert.repairs.speed import is_among
 from farm.workers.graph.reference import Reference
 from farm.workers.job import run_pipeline
 from tests.support.repairs import assert_same, text_task, unhealed
@@ -29,6 +31,13 @@ def test_the_engine_gets_the_faster_kernel(name, kernel, is_there, tmp_path):
     task = unhealed(example_task(name, tmp_path))
     assert run_pipeline(task).verification.outcome == "passed"
     assert (kernel in (task.folder / "model.plan").read_bytes()) == is_there
+
+
+def test_only_a_form_beside_the_culprit_is_suspected(tmp_path):
+    task = example_task("attention", tmp_path)
+    repair = next(found for found in convert(task).repairs if found.name == "faster-attention")
+    nodes = {node.op_type: node for node in Context(task).nodes()}
+    assert [is_among(repair, [nodes[operator]]) for operator in ("Softmax", "Transpose")] == [True, False]
 
 
 def test_a_job_that_keeps_its_types_keeps_its_graph(tmp_path):

@@ -342,6 +342,15 @@ def test_one_outlying_draw_does_not_count_in_full():
     assert tolerance.excess(0.039 * NOISE) < 1 < tolerance.excess(0.045 * NOISE)
 
 
+@pytest.mark.parametrize(("sizes", "is_excused"), [((2.0, 2.5, 1.6), True), ((2.2, 2.25, 2.15), False)])
+def test_one_of_many_outputs_gets_room_only_for_a_noise_that_varies(sizes, is_excused):
+    alone, among_many = Measured(VALUES, FP16), Measured(VALUES, FP16, outputs=61)
+    for size in sizes:
+        alone.add(size / 100 * NOISE)
+        among_many.add(size / 100 * NOISE)
+    assert (alone.excess(0.07 * NOISE) < 1, among_many.excess(0.07 * NOISE) < 1) == (False, is_excused)
+
+
 def test_one_wild_case_excuses_no_other(start):
     judge = start(CHAOTIC)
     judge(lambda y: y[::-1])

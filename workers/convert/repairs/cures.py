@@ -9,7 +9,7 @@ from farm.workers.convert.rewriting import Builder, Context, Replacement, rewrit
 from farm.workers.graph.nodes import stored_tensor, subgraphs_of
 
 # The graph builds without them, so they may be left out where they do harm.
-OPTIONAL_REPAIRS = ("unfused-join", "signed-product", "faster-attention", "faster-gelu", "faster-convolution")
+OPTIONAL_REPAIRS = ("unfused-join", "signed-product")
 
 
 def widen_for_cures(context: Context) -> None:
