@@ -22,7 +22,8 @@ from farm import Farm
 from farm.records.manifest import MANIFEST_FILE, Manifest
 from farm.records.padding import Router
 
-MEASURES = ("accuracy", "traffic", "torch")
+# Each with the engines that it needs.
+MEASURES = {"accuracy": ["padded"], "traffic": ["padded", "by hand", "auto"], "torch": ["fixed"]}
 _ROUNDING = 0.01  # of an output's norm; a wrong fill or cut moves it by tenths
 
 
@@ -34,7 +35,7 @@ def export(name, path):
     path.with_suffix(".partial.onnx").rename(path)
 
 
-def build(name, folder):
+def build(name, folder, wanted):
     model, log = folder / f"{name}.onnx", folder / f"{name}.jsonl"
     if not model.exists():
         in_a_new_process(export, name, model)
@@ -53,17 +54,19 @@ def build(name, folder):
         "fixed": {"shapes": exactly(models.fixed_shapes(name)), "io_precision": "fp16"},
     }
     farm = Farm(home=folder / "farm")
-    jobs = {way: farm.submit(model, precision="fp16", **options) for way, options in ways.items()}
+    jobs = {
+        way: farm.submit(model, precision="fp16", **options) for way, options in ways.items() if way in wanted
+    }
     for way, job in jobs.items():
         job.wait().fetch(folder / name / way)
     return [(name, way, job.report) for way, job in jobs.items()]
 
 
-def prepare(names, folder, with_torch):
+def prepare(names, folder, ways):
     folder.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(3 * len(names)) as pool:
-        built = [pool.submit(build, name, folder) for name in names]
-        shapes = [(name, shape) for name in names for shape in models.fixed_shapes(name) if with_torch]
+        built = [pool.submit(build, name, folder, ways) for name in names]
+        shapes = [(name, shape) for name in names for shape in models.fixed_shapes(name) if "fixed" in ways]
         list(pool.map(lambda work: in_a_new_process(measures.compile_ahead, *work), shapes))
     rows = [
         (name, way, len(report.profiles), f"{report.verification.level} {report.verification.outcome}",
@@ -129,8 +132,9 @@ def main():
     parser.add_argument("--prepare-only", action="store_true", help="build and compile, and time nothing")
     arguments = parser.parse_args()
     names, folder, met = arguments.names or models.NAMES, arguments.folder.absolute(), {}
-    if not all((folder / name / "fixed").exists() for name in names):
-        prepare(names, folder, "torch" in arguments.measure)
+    ways = {way for measure in arguments.measure for way in MEASURES[measure]}
+    if not all((folder / name / way).exists() for name in names for way in ways):
+        prepare(names, folder, ways)
 
     def check(name):
         return in_a_new_process(measures.worst_error, name, folder / name / "padded", folder / f"{name}.onnx")

@@ -48,7 +48,7 @@ def try_engines(subject: Subject, result: BuildResult, *, must_load: bool = Fals
         engines = Engines(task, result)
     except (NoGpuError, CannotLoadError, GpuMemoryError) as error:
         return refused(error, must_load=must_load), Evidence(subject)
-    trial = Trial(replace(subject, arithmetic=subject.arithmetic.on_card(engines.capability)), engines)
+    trial = Trial(subject, engines)
     verification = trial.run()
     if not verification.cases:
         verification = verification.model_copy(update={"outcome": "not-run"})

@@ -15,7 +15,6 @@ from farm.workers.graph.loading import load_graph
 from farm.workers.graph.nodes import Array, all_values, attribute, input_at, made_by, source_of, stored_tensor
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8"]
-_DATA_CENTRE = (80, 90, 100)
 # Which inputs are the weight's codes and their scale. Without one, the scale is applied to the product.
 _CODED_WEIGHTS = {
     **dict.fromkeys(("MatMulInteger", "ConvInteger"), (1, None)),
@@ -49,7 +48,6 @@ class Arithmetic:
     on_gpu: bool = False
     hidden_tf32: bool = False  # only the matmuls inside recurrent layers and STFT round to TF32
     is_foreign: bool = False  # another tool made it, and may have left scores in half precision up to an NMS
-    half_sums: tuple[str, ...] = ()  # the operators that, in fp16, may also add up in fp16
     # For int8: the quantizers that are known, by tensor. None is a matmul's operand that stays a float.
     steps: Mapping[str, Step | None] = field(default_factory=dict)
 
@@ -60,13 +58,6 @@ class Arithmetic:
         if on_gpu and spec.builder.tf32:
             return cls("tf32", on_gpu)
         return cls("fp32", on_gpu, hidden_tf32=on_gpu and spec.splits_products)
-
-    def on_card(self, capability: int) -> "Arithmetic":
-        """TensorRT is free to accumulate in fp16. On an H200 its convolutions do, and its matmuls do not.
-        Outside the data centre, fp16 sums are the faster ones for both.
-        """
-        matmuls = () if capability in _DATA_CENTRE else ("Gemm", "MatMul")
-        return replace(self, half_sums=("Conv", "ConvTranspose", *matmuls))
 
 
 def quantizer_steps(reference: Path, candidate: Path) -> dict[str, Step | None]:

@@ -109,7 +109,7 @@ class Engines(Candidate):
             version_compatible=task.spec.builder.version_compatible,
         )
         self._engines = {n: load(task.folder / n / ENGINE_FILE, own) for n, own in results.items()}
-        self.gpu, self.capability, self._is_bundle = str(gpu), gpu.capability, bool(parts)
+        self.gpu, self._is_bundle = str(gpu), bool(parts)
 
         def started(specialization: Specialization) -> _Started:
             runners = {name: Runner(engine, specialization) for name, engine in self._engines.items()}

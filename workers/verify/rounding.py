@@ -16,6 +16,7 @@ import onnx_ir as ir
 from farm.workers.graph.editing import EditedModel
 from farm.workers.graph.nodes import (
     Array,
+    attribute,
     size_of,
     static_shape,
 )
@@ -28,6 +29,7 @@ _GAINS = 16  # tensors share this many for each format
 _FEWER_BITS = (0, 2, 4, 6, 1, 3, 5, 7)
 _FINITE = 1e30
 _SCORES_AT = {"ArgMax": 0, "ArgMin": 0, "TopK": 0, "NonMaxSuppression": 1}
+_HALF_SUMS = ("Conv", "ConvTranspose", "Gemm", "MatMul")  # in fp16, TensorRT's kernels also add up in fp16
 _MOST_ROUNDINGS = 64  # a sum that loses more than this is better done in fp32
 # A calibration on other inputs may give a step this many times what a tensor's peak needs, or a range that
 # holds only this share of the peak. A scale beyond these is wrong, and its error is no noise.
@@ -132,14 +134,18 @@ class Rounding:
 
     def _roundings(self, node: ir.Node | None) -> float:
         """How many roundings of its result a node's own add up to. A partial sum counts for half."""
-        if node is None or node.op_type not in self._arithmetic.half_sums:
+        if node is None or node.op_type not in _HALF_SUMS or not self._arithmetic.on_gpu:
             return 1
         if node.op_type.startswith("Conv"):
             _, channels, *window = static_shape(node.inputs[1]) or (1, 1)
             # It rounds once for each 16 channels at each place in the window.
             steps = math.prod(window) * math.ceil(channels / 16)
         else:
-            steps = math.ceil((size_of(node.inputs[0], -1) or size_of(node.inputs[1], -2) or 1) / 16)
+            first, second = (
+                (-2 if attribute(node, "transA") else -1),
+                (-1 if attribute(node, "transB") else -2),
+            )
+            steps = math.ceil((size_of(node.inputs[0], first) or size_of(node.inputs[1], second) or 1) / 16)
         return min(max(1, steps / 2), _MOST_ROUNDINGS)
 
     def _break_ties(self, node: ir.Node, index: int) -> None:

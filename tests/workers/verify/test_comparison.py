@@ -36,7 +36,6 @@ class Judged:
         model = write_model(folder / "model.onnx", graph, **weights)
         task = make_task(folder, model, graph=GraphOptions(precision=precision), **spec)
         arithmetic = Arithmetic.of(task.spec, on_gpu=level == "engine")
-        arithmetic = arithmetic.on_card(90) if level == "engine" else arithmetic
         self.comparison = Comparison(task, as_given(task), level, arithmetic)
         self.reference, self.numbers = Reference(model), count()
 
@@ -275,6 +274,18 @@ def test_a_large_selection_with_many_flips(start):
     x = np.random.default_rng(2).standard_normal(100_000, np.float32)
     judge = start(SELECTED, "fp16")
     assert judge(judge.rounded(x), x).outcome == "passed"
+
+
+@pytest.mark.parametrize(("level", "outcome"), [("engine", "passed"), ("graph", "mismatch")])
+def test_an_engine_may_add_up_a_product_in_fp16(start, level, outcome):
+    random = np.random.default_rng(3)
+    x, w = random.standard_normal((20, 1536), np.float32), random.standard_normal((64, 1536), np.float32)
+    graph = "(float[n, 1536] x) => (float[n, 64] y) { y = Gemm<transB=1>(x, w) }"
+    total = np.zeros((20, 64), np.float16)
+    for terms, weights in zip(np.hsplit(x, 96), np.hsplit(w, 96), strict=True):
+        total = (total + terms @ weights.T).astype(np.float16)
+    judge = start(graph, "fp16", level=level, weights={"w": w})
+    assert judge(lambda _: total.astype(np.float32), x).outcome == outcome
 
 
 def test_flips_that_are_summed(start):
