@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-frontends lint servers clean
+.PHONY: demo test test-frontends test-triton lint servers clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/make_classifier.py build/demo
@@ -24,6 +24,13 @@ test-frontends: export FARM_FRONTENDS_DIR ?= $(CURDIR)/.tools/frontends
 test-frontends: $(VENV)/.tested
 	$(BIN)/farm frontend install tensorflow paddle
 	$(BIN)/pytest tests/frontends
+
+# Apart from `make test`, because it downloads a Triton server. Only that server is taken from nvidia-pytriton,
+# whose Python wants NumPy 1. Its strings need NumPy 1 too, and their test is skipped where that has no wheel.
+test-triton: $(VENV)/.tested
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .tools/triton nvidia-pytriton==0.7.0 grpcio
+	-$(BIN)/python -m pip install --quiet --only-binary :all: --upgrade --no-deps --target .tools/triton/numpy1 'numpy<2' 'ml-dtypes<0.6'
+	PYTHONPATH=$(CURDIR)/.tools/triton $(BIN)/pytest tests/triton
 
 lint: $(VENV)/.tested
 	$(BIN)/ruff check .

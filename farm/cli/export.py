@@ -1,5 +1,6 @@
 """`farm export`."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,11 @@ from farm.cli.jobs import Selection
 from farm.cli.output import print_json, say, warn
 
 app = typer.Typer(help="Write engines in the layout that a server loads.", no_args_is_help=True)
+
+
+class TritonBackend(StrEnum):
+    tensorrt = "tensorrt"
+    python = "python"
 
 
 @app.command()
@@ -33,12 +39,19 @@ def triton(
         bool, typer.Option("--force", help="Replace an edited config.pbtxt, and keep a copy of it.")
     ] = False,
     as_json: options.Json = False,
+    backend: Annotated[
+        TritonBackend | None,
+        typer.Option(
+            help="Triton's backend. By default python, around `farm.Engine`, where tensorrt cannot serve.",
+            show_default=False,
+        ),
+    ] = None,
 ) -> None:
     """Add engines to a Triton model repository. Jobs of one name become one model, for several GPUs."""
     from farm.export.triton import export_models
 
     chosen = Selection(jobs)
-    models = export_models(chosen.backend, chosen.job_ids, output, name=name, batching=batching, force=force)
+    models = export_models(chosen.backend, chosen.job_ids, output, name=name, batching=batching, force=force, triton_backend=backend.value if backend else None)
     if as_json:
         print_json(models)
     for model in models:
@@ -47,4 +60,7 @@ def triton(
             say(f"{news} {', '.join(f'{model.folder}/{model.version}/{plan}' for plan in model.plans)}")
             why = f", since {model.no_batching_reason}" if model.no_batching_reason else ""
             say(f"  max_batch_size {model.max_batch_size}{why}")
+            if model.backend == "python":
+                why = f", since {model.backend_reason}" if model.backend_reason else ""
+                say(f"  backend python{why}; Triton's Python needs trt-farm")
         warn(f"{model.name}: {warning}" for warning in model.warnings)

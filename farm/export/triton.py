@@ -1,5 +1,6 @@
 """Jobs' engines as models in a Triton repository. Either all are written or none."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -7,16 +8,19 @@ from pathlib import Path
 from farm.client.backend import Backend
 from farm.client.fetching import file_name, require_engine
 from farm.db import queries
-from farm.errors import InputError, listed
+from farm.errors import InputError, JobFailedError, listed
+from farm.export.backend_choice import choose_backend
 from farm.export.batching import gap_in_profiles
 from farm.export.profile_choice import lost_profiles
-from farm.export.triton_config import choose_batch_size, interface_of, render_config
+from farm.export.triton_config import TritonBackend, choose_batch_size, interface_of, render_config, render_python_config
 from farm.export.triton_folder import ModelFolder
 from farm.host import locks
 from farm.records.base import Record
 from farm.records.reports import JobReport
-from farm.records.spec import Blob
-from farm.records.targets import Target
+from farm.records.results import Artifact
+from farm.records.targets import FLAVOUR_NAMES, Target
+
+_LOADED_KINDS = ("engine", "manifest", "part", "runtime-cache")  # the artifacts that `Engine` reads
 
 
 class ExportedModel(Record):
@@ -28,6 +32,8 @@ class ExportedModel(Record):
     max_batch_size: int
     no_batching_reason: str | None
     warnings: tuple[str, ...]
+    backend: TritonBackend = "tensorrt"
+    backend_reason: str | None = None  # why it is Python, if that was not asked for
 
 
 def export_models(
@@ -38,19 +44,23 @@ def export_models(
     name: str | None = None,
     batching: bool | None = None,
     force: bool = False,
+    triton_backend: TritonBackend | None = None,
 ) -> list[ExportedModel]:
     groups = _by_folder(queries.reports(backend.database, job_ids), name)
-    models = [_Model(backend, folder, reports, batching) for folder, reports in groups.items()]
     try:
+        models = [
+            _Model(backend, repository / folder, reports, batching, triton_backend)
+            for folder, reports in groups.items()
+        ]
         repository.mkdir(parents=True, exist_ok=True)
         with locks.lock(repository.resolve()), ExitStack() as staging:
             folders = {model: ModelFolder(repository / model.name) for model in models}
             for model in () if force else models:
                 folders[model].check_config(model.config)
             staged = {
-                model: staging.enter_context(folder.staged(backend.archive, model.files))
+                model: staging.enter_context(folder.staged(backend.archive, model.files, model.backend))
                 for model, folder in folders.items()
-                if not folder.latest_holds({plan: model.files[plan] for plan in model.plans})
+                if not folder.latest_holds(model.files, model.backend)
             }
             return [model.publish(folder, staged.get(model)) for model, folder in folders.items()]
     except OSError as error:
@@ -63,45 +73,56 @@ def export_models(
 class _Model:
     """The jobs that become one model, each for its own kind of GPU."""
 
-    def __init__(self, backend: Backend, name: str, reports: list[JobReport], batching: bool | None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        path: Path,
+        reports: list[JobReport],
+        batching: bool | None,
+        wanted: TritonBackend | None,
+    ) -> None:
         for report in reports:
-            _require_one_engine(report)
-        self.name = name
-        self.reports = list({(r.target, _artifact(r, "engine").sha256): r for r in reports}.values())
+            require_engine(report)
+        self.name = name = path.name
+        self.reports = list({(r.target, _engines(r)): r for r in reports}.values())
+        self.backend, self._backend_reason = choose_backend(
+            self.reports, wanted, ModelFolder(path).latest_backend
+        )
         self._specs = {r.id: queries.spec_and_flags(backend.database, r.id)[0] for r in self.reports}
+        self.files: dict[str, Artifact] = {}
         self.plans: dict[str, JobReport] = {}
-        self.files: dict[str, Blob] = {}
-        by_capability: dict[int, str] = {}
+        self._places: dict[int | None, JobReport] = {}
         for report in self.reports:
             capability = self._place_of(report)
-            suffix = f".sm{capability}" if capability else ""
-            plan = f"model{suffix}.plan"
-            if rival := self.plans.get(plan):
+            if rival := self._places.get(capability):
                 raise InputError(
                     f"jobs {_pair(rival, report)} would both be {name}'s plan for the same GPUs",
                     "export one of them, or each on its own under another --name",
                 )
-            self.plans[plan] = report
-            self.files[plan] = _artifact(report, "engine")
-            self.files[f"manifest{suffix}.json"] = _artifact(report, "manifest")
-            if capability:
-                by_capability[capability] = plan
+            self._places[capability] = report
+            files = _files_for(report, self.backend, capability)
+            self.files |= files
+            self.plans |= {file: report for file, artifact in files.items() if artifact.kind == "engine"}
 
         first, *others = self.reports
-        size, self._no_batching_reason = choose_batch_size(first, batching)
-        self._interface = interface_of(first, size)
+        size, self._no_batching_reason = choose_batch_size(first, batching, self.backend)
+        self._interface = interface_of(first, size, self.backend)
         for other in others:
-            theirs = interface_of(other, choose_batch_size(other, batching)[0])
+            theirs = interface_of(other, choose_batch_size(other, batching, self.backend)[0], self.backend)
             if difference := self._interface.difference(theirs):
                 raise InputError(
                     f"jobs {_pair(first, other)} cannot share {name}'s config: they differ in {difference}",
                     "build them with the same flags, or export each under its own --name",
                 )
-        self.config = render_config(name, self._interface, by_capability)
+        if self.backend == "python":
+            self.config = render_python_config(name, self._interface)
+        else:
+            by_capability = {found: plan for plan in self.plans if (found := _capability_of(plan))}
+            self.config = render_config(name, self._interface, by_capability)
 
     def publish(self, folder: ModelFolder, staged: Path | None) -> ExportedModel:
         warnings = list(dict.fromkeys(self._warnings()))
-        if dropped := sorted(folder.latest_plans() - set(self.plans)):
+        if dropped := sorted(p for p in folder.latest_plans() if _capability_of(p) not in self._places):
             warnings.append(
                 f"version {folder.latest} has {' and '.join(dropped)}, and the new one does not; "
                 "to keep serving those GPUs, name the jobs for all of them in one export"
@@ -119,6 +140,8 @@ class _Model:
             max_batch_size=self._interface.max_batch_size,
             no_batching_reason=self._no_batching_reason,
             warnings=tuple(warnings),
+            backend=self.backend,
+            backend_reason=self._backend_reason,
         )
 
     def _place_of(self, report: JobReport) -> int | None:
@@ -130,16 +153,33 @@ class _Model:
 
     def _warnings(self) -> Iterator[str]:
         toolchains = [report.toolchain for report in self.reports if report.toolchain]
+        for flavour, title in FLAVOUR_NAMES.items():
+            if len(versions := sorted({t.version for t in toolchains if t.flavour == flavour})) > 1:
+                yield f"the plans come from {title} {' and '.join(versions)}, and a server has one version"
+        if len(hosts := sorted({t.architecture for t in toolchains if t.flavour == "trt"})) > 1:
+            yield f"the plans were built on {' and '.join(hosts)}, and a server loads only those of its own"
+        has_plugins = any(toolchain.plugins for toolchain in toolchains)
+        yield from self._python_warnings(has_plugins) if self.backend == "python" else self._plan_warnings(has_plugins)
+
+    def _python_warnings(self, has_plugins: bool) -> Iterator[str]:
+        if has_plugins:
+            yield "it was built with plugins: start Triton with their libraries in FARM_PLUGINS"
+        for report in self.reports:
+            for role, tensors in (("input", report.inputs), ("output", report.outputs)):
+                for tensor in tensors:
+                    if tensor.shape == ():
+                        yield f"for clients, {role} {tensor.name} has the shape [1], as Triton has no scalars"
+                    if tensor.dtype == "string":
+                        yield "its strings need Triton 24.11 or later"
+
+    def _plan_warnings(self, has_plugins: bool) -> Iterator[str]:
         if rtx := [plan for plan, r in self.plans.items() if Target.parse(r.target).flavour == "rtx"]:
             yield (
                 f"{' and '.join(rtx)} came from TensorRT-RTX. Triton's backend loads TensorRT plans, and is "
-                "not known to load these; for Triton, submit with a trt target, as in --target trt:sm90"
+                "not known to load these; export with --backend python, or submit with a trt target, as in "
+                "--target trt:sm90"
             )
-        if len(versions := sorted({t.version for t in toolchains if t.flavour == "trt"})) > 1:
-            yield f"the plans come from TensorRT {' and '.join(versions)}, and a server has one version"
-        if len(hosts := sorted({t.architecture for t in toolchains if t.flavour == "trt"})) > 1:
-            yield f"the plans were built on {' and '.join(hosts)}, and a server loads only those of its own"
-        if any(toolchain.plugins for toolchain in toolchains):
+        if has_plugins:
             # The backend opens these libraries and calls nothing in them: see its src/tensorrt.cc.
             yield (
                 "it was built with plugins: start Triton with --backend-config=tensorrt,plugins=LIBRARY for "
@@ -182,24 +222,32 @@ def _by_folder(reports: Sequence[JobReport], name: str | None) -> dict[str, list
     return groups
 
 
-def _require_one_engine(report: JobReport) -> None:
-    require_engine(report)
-    if report.partition:
-        raise InputError(
-            f"job {report.id} is a bundle of engines and onnxruntime parts, and Triton loads one plan",
-            "run it with farm.Engine, or submit without --fallback and cut the graph with --outputs",
-            code="not-servable",
-        )
-    if not report.specialize:
-        raise InputError(
-            f"the engine of job {report.id} is right only without specialized kernels, "
-            "and Triton cannot turn them off",
-            "run it with farm.Engine, or submit it with exact profiles (--shapes) or for a trt target",
-            code="not-servable",
-        )
+def _files_for(report: JobReport, backend: TritonBackend, capability: int | None) -> dict[str, Artifact]:
+    """A job's files, by their paths in a version. For Python they make a folder as `farm fetch` writes it."""
+    if backend == "python":
+        served = [artifact for artifact in report.artifacts if artifact.kind in _LOADED_KINDS]
+        if stray := next((a.name for a in served if a.name.startswith("/") or ".." in a.name), None):
+            raise JobFailedError(
+                f"job {report.id} lists a file outside its folder: {stray!r}", "submit it again with --force"
+            )
+        return {f"sm{capability}/{a.name}" if capability else a.name: a for a in served}
+    suffix = f".sm{capability}" if capability else ""
+    return {
+        f"model{suffix}.plan": _artifact(report, "engine"),
+        f"manifest{suffix}.json": _artifact(report, "manifest"),
+    }
 
 
-def _artifact(report: JobReport, kind: str) -> Blob:
+def _capability_of(plan: str) -> int | None:
+    found = re.match(r"(?:model\.)?sm(\d+)", plan)
+    return int(found[1]) if found else None
+
+
+def _engines(report: JobReport) -> tuple[str, ...]:
+    return tuple(artifact.sha256 for artifact in report.artifacts if artifact.kind == "engine")
+
+
+def _artifact(report: JobReport, kind: str) -> Artifact:
     return next(artifact for artifact in report.artifacts if artifact.kind == kind)
 
 

@@ -1,7 +1,8 @@
-"""`config.pbtxt`: an engine's inputs, outputs and profiles, as Triton's TensorRT backend wants them."""
+"""`config.pbtxt`: an engine's inputs, outputs and profiles, as one of Triton's backends wants them."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from google.protobuf.text_encoding import CEscape
 
@@ -9,6 +10,8 @@ from farm.errors import InputError
 from farm.export import batching
 from farm.records.results import BuildResult
 from farm.records.signature import TensorSpec
+
+TritonBackend = Literal["tensorrt", "python"]
 
 _TYPES = {
     "bool": "TYPE_BOOL",
@@ -20,11 +23,25 @@ _TYPES = {
     "bfloat16": "TYPE_BF16",
     "float32": "TYPE_FP32",
 }
+_PYTHON_TYPES = _TYPES | {
+    "uint16": "TYPE_UINT16",
+    "uint32": "TYPE_UINT32",
+    "uint64": "TYPE_UINT64",
+    "int16": "TYPE_INT16",
+    "float64": "TYPE_FP64",
+    "string": "TYPE_STRING",
+}
 # Triton makes a context for each profile, and by default gives each the memory of the largest. See
 # "Parameters" in the README of github.com/triton-inference-server/tensorrt_backend.
 MEMORY_BY_PROFILE = """parameters {
   key: "execution_context_allocation_strategy"
   value { string_value: "ON_PROFILE_CHANGE" }
+}
+"""
+# Otherwise Triton copies a tensor that is on the GPU to the host, and `Engine` copies it back.
+_TENSORS_IN_PLACE = """parameters {
+  key: "FORCE_CPU_ONLY_INPUT_TENSORS"
+  value { string_value: "no" }
 }
 """
 
@@ -59,7 +76,9 @@ class Interface:
         return tensor in self.tensors and tensor in other.tensors
 
 
-def choose_batch_size(engine: BuildResult, wanted: bool | None) -> tuple[int, str | None]:
+def choose_batch_size(
+    engine: BuildResult, wanted: bool | None, backend: TritonBackend = "tensorrt"
+) -> tuple[int, str | None]:
     """max_batch_size and, if it is 0 of the farm's own accord, why."""
     if wanted is False:
         return 0, None
@@ -68,29 +87,28 @@ def choose_batch_size(engine: BuildResult, wanted: bool | None) -> tuple[int, st
             raise InputError(f"Triton cannot batch this engine: {obstacle}", "leave out --batching")
         return 0, obstacle
     if not wanted:
-        if gap := batching.gap_in_profiles(engine.profiles):
+        # The Python model joins only as many requests as fit a profile.
+        if backend == "tensorrt" and (gap := batching.gap_in_profiles(engine.profiles)):
             return 0, gap
         if doubt := batching.doubt_of_axis(engine):
             return 0, f"{doubt}; if it is one, add --batching"
     return batching.largest_batch(engine.profiles), None
 
 
-def interface_of(engine: BuildResult, max_batch_size: int) -> Interface:
+def interface_of(engine: BuildResult, max_batch_size: int, backend: TritonBackend = "tensorrt") -> Interface:
+    describe = _plan_tensor if backend == "tensorrt" else _python_tensor
     tensors = (
-        _tensor(engine, role, tensor)
+        describe(engine, role, tensor)
         for role, listed in (("input", engine.inputs), ("output", engine.outputs))
         for tensor in listed
     )
-    return Interface(tuple(dict.fromkeys(tensors)), max(len(engine.profiles), 1), max_batch_size)
+    profiles = max(len(engine.profiles), 1) if backend == "tensorrt" else 0  # `Engine` chooses its own
+    return Interface(tuple(dict.fromkeys(tensors)), profiles, max_batch_size)
 
 
 def render_config(name: str, interface: Interface, plans: Mapping[int, str]) -> str:
     """`plans` gives the file for each compute capability that does not take model.plan."""
-    lines = [f"name: {_quoted(name)}", 'platform: "tensorrt_plan"']
-    lines.append(f"max_batch_size: {interface.max_batch_size}")
-    for tensor in interface.tensors:
-        fields = _fields(tensor, is_batched=interface.max_batch_size > 0)
-        lines += [f"{tensor.role} {{", *(f"  {field}" for field in fields), "}"]
+    lines = [f"name: {_quoted(name)}", 'platform: "tensorrt_plan"', *_interface_lines(interface)]
     profiles = ", ".join(f'"{index}"' for index in range(interface.profiles))
     lines += ["instance_group {", "  kind: KIND_GPU", f"  profile: [{profiles}]", "}"]
     for capability, file in sorted(plans.items()):
@@ -99,22 +117,54 @@ def render_config(name: str, interface: Interface, plans: Mapping[int, str]) -> 
     return "\n".join(lines) + "\n" + MEMORY_BY_PROFILE
 
 
-def _tensor(engine: BuildResult, role: str, tensor: TensorSpec) -> Tensor:
+def render_python_config(name: str, interface: Interface) -> str:
+    lines = [f"name: {_quoted(name)}", 'backend: "python"', *_interface_lines(interface)]
+    lines += ["instance_group {", "  kind: KIND_GPU", "}"]
+    if interface.max_batch_size > 1:  # the TensorRT backend turns this on by itself, and this one does not
+        lines.append("dynamic_batching {}")
+    return "\n".join(lines) + "\n" + _TENSORS_IN_PLACE
+
+
+def _interface_lines(interface: Interface) -> Iterator[str]:
+    yield f"max_batch_size: {interface.max_batch_size}"
+    for tensor in interface.tensors:
+        fields = _fields(tensor, is_batched=interface.max_batch_size > 0)
+        yield from (f"{tensor.role} {{", *(f"  {field}" for field in fields), "}")
+
+
+def _python_tensor(engine: BuildResult, role: str, tensor: TensorSpec) -> Tensor:
+    """It has the model's own name and type. Triton has no scalars, so one travels with the shape [1]."""
+    if tensor.dtype not in _PYTHON_TYPES:
+        raise _unservable(role, tensor, f"it has no type {tensor.dtype}")
+    shape = tensor.shape
+    if shape is None:  # Triton holds inputs to their rank, and not this backend's outputs
+        bounds = engine.profiles[0].get(tensor.name) if engine.profiles and role == "input" else None
+        shape = (None,) * (len(bounds.min) if bounds and bounds.kind == "shape" else 1)
+    dims = tuple(size if isinstance(size, int) and size else -1 for size in shape)
+    return Tensor(role, tensor.name, _PYTHON_TYPES[tensor.dtype], dims or (1,), is_shape_tensor=False)
+
+
+def _plan_tensor(engine: BuildResult, role: str, tensor: TensorSpec) -> Tensor:
     binding = next((b for b in engine.bindings if (b.role, b.name) == (role, tensor.name)), None)
     name, dtype = (binding.engine_name, binding.engine_dtype) if binding else (tensor.name, tensor.dtype)
     bounds = engine.profiles[0].get(tensor.name) if engine.profiles and role == "input" else None
     is_shape_tensor = bounds is not None and bounds.kind == "values"
     if fault := _fault(tensor, dtype, is_shape_tensor):
-        fix = f"--freeze {tensor.name}=VALUE" if role == "input" else "--outputs that leave it out"
-        raise InputError(
-            f"Triton cannot serve {role} {tensor.name}: {fault}",
-            f"change it in the model, or submit with {fix}",
-            code="not-servable",
-        )
+        raise _unservable(role, tensor, fault)
     dims = tuple(size if isinstance(size, int) else -1 for size in tensor.shape or ())
     if bounds and is_shape_tensor:
         dims = (len(bounds.min),)
     return Tensor(role, name, _TYPES[dtype], dims, is_shape_tensor)
+
+
+def _unservable(role: str, tensor: TensorSpec, fault: str) -> InputError:
+    fix = f"--freeze {tensor.name}=VALUE" if role == "input" else "--outputs that leave it out"
+    python = "export with --backend python, " if tensor.dtype in _PYTHON_TYPES else ""
+    return InputError(
+        f"Triton cannot serve {role} {tensor.name}: {fault}",
+        f"{python}change it in the model, or submit with {fix}",
+        code="not-servable",
+    )
 
 
 def _fault(tensor: TensorSpec, dtype: str, is_shape_tensor: bool) -> str | None:

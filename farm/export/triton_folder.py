@@ -9,13 +9,22 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from farm.errors import InputError
-from farm.export.triton_config import MEMORY_BY_PROFILE
+from farm.export.triton_config import MEMORY_BY_PROFILE, TritonBackend
 from farm.host.digests import hash_file
 from farm.records.spec import Blob
 from farm.store.archive import Archive
 from farm.store.partial_files import replacing
 
 CONFIG_FILE = "config.pbtxt"
+PYTHON_FILE = "model.py"
+# The same for every model, so nothing that a user named is ever code.
+_PYTHON_MODEL = '''"""From `farm export triton`. It serves the engine in this folder with `farm.Engine`."""
+
+try:
+    from farm.export.triton_model import TritonPythonModel  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ImportError(f"{error}: install trt-farm in Triton's Python, as its docs/triton.md shows") from None
+'''
 _HEADER = "# From `farm export triton`, which keeps your edits while this line stays: "
 
 
@@ -27,12 +36,22 @@ class ModelFolder:
         self._config = path / CONFIG_FILE
 
     def latest_plans(self) -> set[str]:
-        return {plan.name for plan in (self.path / str(self.latest)).glob("*.plan")}
-
-    def latest_holds(self, plans: Mapping[str, Blob]) -> bool:
         version = self.path / str(self.latest)
-        return self.latest_plans() == set(plans) and all(
-            hash_file(version / name).sha256 == blob.sha256 for name, blob in plans.items()
+        return {plan.relative_to(version).as_posix() for plan in version.rglob("*.plan")}
+
+    @property
+    def latest_backend(self) -> TritonBackend | None:
+        if (self.path / str(self.latest) / PYTHON_FILE).exists():
+            return "python"
+        return "tensorrt" if self.latest_plans() else None
+
+    def latest_holds(self, files: Mapping[str, Blob], backend: TritonBackend = "tensorrt") -> bool:
+        version = self.path / str(self.latest)
+        plans = {name for name in files if name.endswith(".plan")}
+        read = plans if backend == "tensorrt" else files
+        return (self.latest_backend, self.latest_plans()) == (backend, plans) and all(
+            (version / name).is_file() and hash_file(version / name).sha256 == files[name].sha256
+            for name in read
         )
 
     def check_config(self, config: str) -> None:
@@ -58,7 +77,9 @@ class ModelFolder:
         return copy
 
     @contextmanager
-    def staged(self, archive: Archive, files: Mapping[str, Blob]) -> Iterator[Path]:
+    def staged(
+        self, archive: Archive, files: Mapping[str, Blob], backend: TritonBackend = "tensorrt"
+    ) -> Iterator[Path]:
         """The files in a folder that Triton passes over. Unless it is made a version, it is removed."""
         partial = self.path / ".next.partial"
         shutil.rmtree(partial, ignore_errors=True)  # of an export that was killed; ours has the lock
@@ -67,6 +88,8 @@ class ModelFolder:
             with archive.noting_damage():
                 for name, blob in files.items():
                     archive.store.get(blob, partial / name)
+            if backend == "python":
+                (partial / PYTHON_FILE).write_text(_PYTHON_MODEL, encoding="utf-8")
             yield partial
         finally:
             shutil.rmtree(partial, ignore_errors=True)

@@ -39,7 +39,10 @@ class _Step:
 
 
 class Bundle:
-    """Called as a `Runner` is. Each engine takes one call at a time, so calls overlap as on a belt."""
+    """Called as a `Runner` is. Each engine takes one call at a time, so calls overlap as on a belt.
+
+    With no runners, onnxruntime runs every part, and no GPU is needed.
+    """
 
     def __init__(self, folder: Path, result: BuildResult, runners: Mapping[str, Runner]) -> None:
         assert result.partition is not None
@@ -47,7 +50,6 @@ class Bundle:
         self.result = result
         self.runners = runners
         self.fallbacks = dict.fromkeys(self.runners, 0)  # by engine, the calls that onnxruntime took for it
-        self.gpu: Gpu = next(iter(self.runners.values())).engine.gpu
         self._folder = folder
         self._inputs = {tensor.name: tensor for tensor in result.inputs}
         ends = [*result.inputs, *result.outputs, *(tensor for part in parts for tensor in part.outputs)]
@@ -57,9 +59,11 @@ class Bundle:
         self._steps = self._schedule(parts)
         self._lock = threading.Lock()
         self._opening = threading.Lock()
-        with self.gpu:
-            self._stream = Stream(self.gpu)
-        self._libraries = Libraries(self._stream)
+        if runners:
+            self.gpu: Gpu = next(iter(runners.values())).engine.gpu
+            with self.gpu:
+                self._stream = Stream(self.gpu)
+            self._libraries = Libraries(self._stream)
         for step in self._steps:
             if step.runner is None:
                 self._session(step)
@@ -75,11 +79,13 @@ class Bundle:
         """`profile` is one of the whole model's, and decides nothing: each engine chooses among its own."""
         if feed.keys() != self._inputs.keys():
             check_names(feed, self._inputs, list(self._inputs))
+        if on_device and not self.runners:
+            raise InputError("the bundle was loaded on the CPU", "leave out on_device, or load it on a GPU")
         values = {name: self._checked(name, feed[name]) for name in self._inputs}
         if observe:
             counted = {n: tuple(self._on_host(n, values[n]).ravel().tolist()) for n in self._counted_values}
             observe({name: _shape(value) for name, value in values.items()}, counted)
-        callers = next(filter(None, map(self._libraries.of, values.values())), None)
+        callers = next(filter(None, map(self._library_of, values.values())), None)
         library = None if on_device is False else callers or (self._libraries.any if on_device else None)
         for step in self._steps:
             given = {tensor.name: values[tensor.name] for tensor in step.part.inputs}
@@ -122,7 +128,7 @@ class Bundle:
                 raise wrong_type(_port(tensor.model_copy(update={"dtype": "str"})), value.dtype)
             return value
         port = self.ports[name]
-        if not self._libraries.of(value):
+        if not self._library_of(value):
             value = host_input(port, value)
         elif not hasattr(value, "shape"):
             value = self._on_host(name, value)
@@ -172,8 +178,11 @@ class Bundle:
                 code="cannot-load",
             ) from error
 
+    def _library_of(self, value: Any) -> Library | None:
+        return self._libraries.of(value) if self.runners else None
+
     def _on_host(self, name: str, value: Any) -> Any:
-        library = self._libraries.of(value)
+        library = self._library_of(value)
         if library is None:
             return value
         with self._lock, self.gpu:
@@ -185,7 +194,7 @@ class Bundle:
         if library is None or name not in self.ports:
             value = self._on_host(name, value)
             return deepcopy(value) if is_input else value
-        owner = self._libraries.of(value)
+        owner = self._library_of(value)
         if owner is library and not is_input:
             return value
         port = self.ports[name]

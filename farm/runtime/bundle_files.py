@@ -17,15 +17,15 @@ Result = TypeVar("Result", bound=BuildResult)
 
 
 def open_bundle(
-    folder: Path, manifest: Manifest, open_plan: "Callable[[Path, Manifest], Runner]"
+    folder: Path, manifest: Manifest, open_plan: "Callable[[Path, Manifest], Runner] | None"
 ) -> "Bundle":
-    """`open_plan` opens one engine, and knows what to say when it cannot."""
+    """`open_plan` opens one engine, and knows what to say when it cannot. Without it, all runs on the CPU."""
     assert manifest.partition is not None
     _require_whole(folder, manifest)
     runners = {
         part.name: open_plan(folder / part.name / ENGINE_FILE, _manifest_of(part, manifest))
         for part in manifest.partition.parts
-        if part.is_engine
+        if part.is_engine and open_plan
     }
     from farm.runtime.bundle import Bundle  # it needs CUDA, whose absence `open_plan` has explained by now
 

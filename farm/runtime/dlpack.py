@@ -5,6 +5,7 @@ from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 import numpy as np
+from numpy.typing import NDArray
 
 from farm.errors import InputError
 
@@ -63,13 +64,23 @@ class _Address:
         }
 
 
-def write(owner: object, pointer: int, shape: tuple[int, ...], dtype: np.dtype[Any], gpu: int) -> object:
-    """A capsule for device memory, which keeps `owner` alive.
+def host_array(capsule: object) -> NDArray[Any]:
+    """A view of a capsule's contiguous host memory. NumPy's own `from_dlpack` refuses bfloat16."""
+    pointer, shape, _, dtype = read(capsule)
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    return np.asarray(_Address(capsule, pointer, shape, dtype.itemsize)).view(dtype)
+
+
+def write(owner: object, pointer: int, shape: tuple[int, ...], dtype: np.dtype[Any], gpu: int | None) -> object:
+    """A capsule for memory on a GPU or, with None, on the host. It keeps `owner` alive.
 
     NumPy makes it, without reading the memory, so that its deleter is native code: a consumer may call
     that from any thread, even as the interpreter exits.
     """
     capsule = np.asarray(_Address(owner, pointer, shape, dtype.itemsize)).__dlpack__()
     tensor = _Tensor.from_address(_contents(capsule, b"dltensor"))
-    tensor.device_type, tensor.device_id, tensor.code = CUDA, gpu, _CODES[dtype]
+    tensor.code = _CODES[dtype]
+    if gpu is not None:
+        tensor.device_type, tensor.device_id = CUDA, gpu
     return capsule

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from farm.errors import InputError
 from farm.records.manifest import Manifest
@@ -34,12 +34,13 @@ class Engine:
         cls,
         path: str | os.PathLike[str],
         *,
-        device: int = 0,
+        device: int | Literal["cpu"] = 0,
         recorder: "ShapeRecorder | None" = None,
         plugins: Iterable[str | os.PathLike[str]] = (),
     ) -> Self:
         """Load the folder that `fetch` wrote, or the model.plan in it, on the GPU numbered `device`.
 
+        With "cpu", onnxruntime runs all the parts of a bundle.
         A `recorder` counts the shapes of every call, those that fit no profile included.
         """
         plan, manifest = locate(Path(path))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from farm.errors import InputError
 from farm.host import tensorrt_api
@@ -46,7 +46,13 @@ def locate(path: Path) -> tuple[Path, Manifest]:
     return plan, manifest
 
 
-def open_runner(plan: Path, manifest: Manifest, device: int, plugins: Sequence[Path]) -> "Runner | Bundle":
+def open_runner(
+    plan: Path, manifest: Manifest, device: int | Literal["cpu"], plugins: Sequence[Path]
+) -> "Runner | Bundle":
+    if device == "cpu":
+        if not manifest.partition:
+            raise NoGpuError(f"{plan} is an engine, and only a bundle runs on the CPU", "load it on a GPU")
+        return open_bundle(plan, manifest, None)
     if manifest.partition:
         return open_bundle(plan, manifest, lambda path, part: _open_plan(path, part, device, plugins))
     return _open_plan(plan, manifest, device, plugins)

@@ -5,8 +5,10 @@ import runpy
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 from google.protobuf import text_format
 
+from tests.support.bundles import OUTSIDER, write_example
 from tests.support.engines import write_model
 from tests.support.tasks import CORPUS
 
@@ -45,6 +47,30 @@ _GRAPHS = {
     ),
 }
 CASES = (*_GRAPHS, *_CORPUS_CASES)
+# A bundle that tells how it was called: `rows` is the size of the batch. An index past 3 fails the call.
+_TELLTALE = f"""(float[n,4,4] x, int16[n,k] index) => (float[n,4,4] y, float[n,k] picked, int64[n] rows) {{
+    a = Abs(x)  b = Sqrt(a)  c = Add(b, lift)  y = {OUTSIDER}(c)
+    size = Shape<end=1>(x)  rows = Expand(size, size)
+    words = Constant<value = string[4] {{"1", "2", "3", "4"}}>()
+    wide = Cast<to=7>(index)  word = Gather(words, wide)  picked = Cast<to=1>(word)
+}}"""
+
+
+def telltale_request(folder, **options):
+    model, samples = write_example(folder, _TELLTALE, [telltale_feed(1, 1), telltale_feed(2, 3)])
+    shapes = {"dims": {"n": (1, 2, 8), "k": (1, 2, 3)}}
+    return {"model": model, "samples": samples, "fallback": True, "verify": "off"} | (options or shapes)
+
+
+def telltale_feed(rows, indices=2, seed=0):
+    random = np.random.default_rng([rows, seed])
+    index = random.integers(0, 4, (rows, indices), np.int16)
+    return {"x": random.random((rows, 4, 4), np.float32), "index": index}
+
+
+def assert_answers(outputs, feed):
+    np.testing.assert_allclose(outputs["y"], np.linalg.inv(np.sqrt(feed["x"]) + 5 * np.eye(4)), atol=1e-4)
+    np.testing.assert_array_equal(outputs["picked"], feed["index"] + 1)
 
 
 def requests_for_cases(folder):
