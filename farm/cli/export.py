@@ -51,7 +51,15 @@ def triton(
     from farm.export.triton import export_models
 
     chosen = Selection(jobs)
-    models = export_models(chosen.backend, chosen.job_ids, output, name=name, batching=batching, force=force, triton_backend=backend.value if backend else None)
+    models = export_models(
+        chosen.backend,
+        chosen.job_ids,
+        output,
+        name=name,
+        batching=batching,
+        force=force,
+        triton_backend=backend.value if backend else None,
+    )
     if as_json:
         print_json(models)
     for model in models:

@@ -49,7 +49,9 @@ def plan_calls(profiles: Sequence[Profile], feeds: Sequence[Arrays]) -> Iterator
 def _run(engine: Engine, feeds: list[Arrays]) -> Sequence[Arrays | FarmError]:
     if len(feeds) > 1:
         ends = np.cumsum([_rows(feed) for feed in feeds])
-        joined = run_alone(engine, {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]})
+        joined = run_alone(
+            engine, {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
+        )
         if not isinstance(joined, FarmError) and all(a.shape[:1] == (ends[-1],) for a in joined.values()):
             parts = zip(*(np.split(array, ends[:-1]) for array in joined.values()), strict=True)
             return [dict(zip(joined, arrays, strict=True)) for arrays in parts]

@@ -12,7 +12,13 @@ from farm.errors import InputError, JobFailedError, listed
 from farm.export.backend_choice import choose_backend
 from farm.export.batching import gap_in_profiles
 from farm.export.profile_choice import lost_profiles
-from farm.export.triton_config import TritonBackend, choose_batch_size, interface_of, render_config, render_python_config
+from farm.export.triton_config import (
+    TritonBackend,
+    choose_batch_size,
+    interface_of,
+    render_config,
+    render_python_config,
+)
 from farm.export.triton_folder import ModelFolder
 from farm.host import locks
 from farm.records.base import Record
@@ -159,7 +165,11 @@ class _Model:
         if len(hosts := sorted({t.architecture for t in toolchains if t.flavour == "trt"})) > 1:
             yield f"the plans were built on {' and '.join(hosts)}, and a server loads only those of its own"
         has_plugins = any(toolchain.plugins for toolchain in toolchains)
-        yield from self._python_warnings(has_plugins) if self.backend == "python" else self._plan_warnings(has_plugins)
+        yield from (
+            self._python_warnings(has_plugins)
+            if self.backend == "python"
+            else self._plan_warnings(has_plugins)
+        )
 
     def _python_warnings(self, has_plugins: bool) -> Iterator[str]:
         if has_plugins:

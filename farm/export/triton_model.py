@@ -81,7 +81,9 @@ def _folder_for(version: Path, gpu: int | None) -> Path:
 
 def _response(request: Any, result: Mapping[str, Any] | FarmError) -> Any:
     if isinstance(result, FarmError):
-        code = triton.TritonError.INVALID_ARG if isinstance(result, InputError) else triton.TritonError.INTERNAL
+        code = (
+            triton.TritonError.INVALID_ARG if isinstance(result, InputError) else triton.TritonError.INTERNAL
+        )
         return triton.InferenceResponse(error=triton.TritonError(str(result), code))
     wanted = request.requested_output_names()
     return triton.InferenceResponse([write_output(n, value) for n, value in result.items() if n in wanted])

@@ -20,7 +20,9 @@ from farm.runtime.cuda import call, open_gpu
 from farm.runtime.device_array import DeviceArray
 
 _CONSUMED = b"used_dltensor"  # a capsule keeps only a pointer to its name
-_rename = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_SetName", ctypes.pythonapi))
+_rename = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_SetName", ctypes.pythonapi)
+)
 
 
 def read_input(tensor: Any, spec: TensorSpec, gpu: int | None) -> Any:

@@ -72,7 +72,9 @@ def host_array(capsule: object) -> NDArray[Any]:
     return np.asarray(_Address(capsule, pointer, shape, dtype.itemsize)).view(dtype)
 
 
-def write(owner: object, pointer: int, shape: tuple[int, ...], dtype: np.dtype[Any], gpu: int | None) -> object:
+def write(
+    owner: object, pointer: int, shape: tuple[int, ...], dtype: np.dtype[Any], gpu: int | None
+) -> object:
     """A capsule for memory on a GPU or, with None, on the host. It keeps `owner` alive.
 
     NumPy makes it, without reading the memory, so that its deleter is native code: a consumer may call

@@ -12,7 +12,7 @@ from tests.support.triton import assert_answers, telltale_feed, telltale_request
 from tests.triton.server import PACKAGES, Triton, type_name
 
 ON_CPU = ("KIND_GPU", "KIND_CPU")
-ODD_NAME = 'a"}\n\\ # \'\'\' <i> é'
+ODD_NAME = "a\"}\n\\ # ''' <i> é"
 NUMBERS = ["bool", "float16", "float32", "float64", ml_dtypes.bfloat16]
 NUMBERS += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 ECHO = """
@@ -102,7 +102,9 @@ def test_every_type_of_number_goes_in_and_out(triton, shape):
 
 @pytest.fixture(scope="module")
 def labels(farm, tmp_path_factory):
-    graph = bundles.LABELS.replace("(float[n,4] x) => (", "(float[n,4] x, string[n] tag) => (string[n] same, ")
+    graph = bundles.LABELS.replace(
+        "(float[n,4] x) => (", "(float[n,4] x, string[n] tag) => (string[n] same, "
+    )
     graph = graph.replace("label = Gather", "same = Identity(tag)  label = Gather")
     feeds = [feed | {"tag": np.array(["a"] * len(feed["x"]))} for feed in bundles.rows(1, 4)]
     model, samples = bundles.write_example(tmp_path_factory.mktemp("labels"), graph, feeds)
