@@ -66,6 +66,21 @@ def on_os_error(message: str, hint: str, kind: type[FarmError] = InputError) -> 
         raise kind(f"{message}: {error.strerror}", hint) from None
 
 
+@contextmanager
+def on_missing_package() -> Iterator[None]:
+    """An install that only serves engines lacks most of the farm's dependencies."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if not error.name or "." in error.name:
+            raise
+        raise InputError(
+            f"this needs the module {error.name}, which is not installed",
+            "install trt-farm with all its dependencies, that is, without --no-deps",
+            code="missing-package",
+        ) from None
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A clause that names the nearest choice, to start a hint with, or nothing."""
     from difflib import get_close_matches

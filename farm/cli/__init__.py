@@ -12,15 +12,16 @@ def main() -> None:
     gc.disable()  # start-up makes many objects and no garbage; collecting during it costs a tenth of its time
     from farm.cli.app import make_app
     from farm.cli.output import print_error, print_json
-    from farm.errors import FarmError
+    from farm.errors import FarmError, on_missing_package
     from farm.records.results import Failure
     from farm.text import redact
 
-    app = make_app(sys.argv[1] if len(sys.argv) > 1 else "")
-    gc.freeze()
-    gc.enable()
     try:
-        app(prog_name="farm")
+        with on_missing_package():
+            app = make_app(sys.argv[1] if len(sys.argv) > 1 else "")
+            gc.freeze()
+            gc.enable()
+            app(prog_name="farm")
     except FarmError as error:
         print_error(error)
         if "--json" in sys.argv:

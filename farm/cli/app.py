@@ -37,7 +37,12 @@ def make_app(wanted: str = "") -> typer.Typer:
     for panel, module_name, name in [
         command for command in commands if command[2] == wanted.replace("-", "_")
     ] or commands:
-        module = import_module(f"farm.cli.{module_name}")
+        try:
+            module = import_module(f"farm.cli.{module_name}")
+        except ModuleNotFoundError:
+            if name == wanted.replace("-", "_"):
+                raise
+            continue  # an install that only serves still has --help and --version
         if name in _GROUPS:
             app.add_typer(module.app, name=name, rich_help_panel=panel)
         else:

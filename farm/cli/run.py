@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -30,6 +30,9 @@ JobOrFolder = Annotated[
     typer.Argument(metavar="JOB", help="A job's id, a unique prefix of one, a name, or a fetched folder."),
 ]
 Device = Annotated[int, typer.Option(metavar="N", min=0, help="The GPU to use.")]
+Cpu = Annotated[
+    bool, typer.Option("--cpu", help="Run all the parts of a bundle in onnxruntime, with no GPU.")
+]
 
 _MAX_SECONDS = 3600
 _OTHER_FOLDER = "name another folder with -o"
@@ -43,6 +46,7 @@ def run(
     ] = Path("outputs"),
     device: Device = 0,
     json: Json = False,
+    cpu: Cpu = False,
 ) -> None:
     """Run a job's engine, or a fetched folder, on samples, and write its outputs."""
     from farm.runtime.samples import find_samples, load_feed, output_names, write_outputs
@@ -57,7 +61,7 @@ def run(
         raise InputError(f"the outputs would overwrite the sample {clash}", _OTHER_FOLDER)
     drop_abandoned(output)
     written: list[dict[str, Any]] = []
-    with source.opened(device) as runner:
+    with source.opened("cpu" if cpu else device) as runner:
         for request, file in zip(requests, files, strict=True):
             feed = load_feed(request, report.inputs)
             try:
@@ -79,6 +83,7 @@ def bench(
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each profile.")] = 1.0,
     device: Device = 0,
     json: Json = False,
+    cpu: Cpu = False,
 ) -> None:
     """Time each profile of a job's engine, or of a fetched folder. A job keeps the figures."""
     from farm.runtime.timing import time_profiles
@@ -88,7 +93,7 @@ def bench(
             f"--seconds {seconds:g} is out of range", f"give more than 0, and at most {_MAX_SECONDS}"
         )
     source = _Source(job)
-    with source.opened(device) as runner:
+    with source.opened("cpu" if cpu else device) as runner:
         timings = list(time_profiles(runner, seconds))
     if json:
         print_json(timings)
@@ -106,7 +111,7 @@ def bench(
             for timing in timings
         ]
         table(("profile", "shapes", "median ms", "p99 ms", "calls/s", "activations"), rows)
-    if source.job:
+    if source.job and not cpu:  # those would not be the engines' figures
         source.job.record_timings(timings)
 
 
@@ -130,12 +135,13 @@ class _Source:
                 self.result = locate(self._path)[1]
 
     @contextmanager
-    def opened(self, device: int) -> "Iterator[Runner | Bundle]":
+    def opened(self, device: int | Literal["cpu"]) -> "Iterator[Runner | Bundle]":
         """A job's files stay until the end: a bundle opens some only when a call needs them."""
         from farm.runtime.driver import require_driver
         from farm.runtime.fetched import locate, open_runner
 
-        require_driver()  # before a download that would be for nothing
+        if device != "cpu":
+            require_driver()  # before a download that would be for nothing
         with ExitStack() as held:
             path = self._path
             if self.job:
@@ -159,10 +165,13 @@ def _find_job(reference: str, settings: Settings) -> "Job | None":
     from farm.client import Farm
 
     try:
-        return Farm().job(reference)
+        job = Farm().job(reference)
     except (InputError, UnreachableError) as error:
         if not may_be_path:
             raise
         if isinstance(error, UnreachableError):
             warn([f"took {reference} for a folder, as the farm cannot be asked: {error.message}"])
         return None
+    if is_fetched:
+        warn([f"took {reference} for job {job.id}; for the folder, write ./{reference}"])
+    return job

@@ -21,26 +21,28 @@ def choose_backend(
         if wanted:
             raise
         return "python", error.message
-    if wanted:
-        return wanted, None
-    # Clients may rely on the names and types that a backend shows, so a model in service keeps its own.
-    if so_far != "tensorrt" and any(Target.parse(report.target).flavour == "rtx" for report in reports):
+    # A model in service keeps its backend: its server may lack the farm, and its clients know its types.
+    if wanted or so_far == "tensorrt":
+        return "tensorrt", None
+    if any(report.padding for report in reports):
+        return "python", "Triton's own does not pad"
+    if any(Target.parse(report.target).flavour == "rtx" for report in reports):
         return "python", "Triton's own is not known to load TensorRT-RTX plans"
-    return ("python", "the model's last version has it") if so_far == "python" else ("tensorrt", None)
+    return ("python", "the model's last version has it") if so_far else ("tensorrt", None)
 
 
 def _require_bare_plan(report: JobReport) -> None:
     if report.partition:
         raise InputError(
-            f"job {report.id} is a bundle of engines and onnxruntime parts, and Triton loads one plan",
+            f"job {report.id} is a bundle, and Triton's own backend loads one plan",
             "export it with --backend python, or submit without --fallback and cut the graph with --outputs",
             code="not-servable",
         )
     if not report.specialize:
         raise InputError(
             f"the engine of job {report.id} is right only without specialized kernels, "
-            "and Triton cannot turn them off",
-            "export it with --backend python, or submit it with exact profiles (--shapes) or for a trt target",
+            "and Triton's own backend cannot turn them off",
+            "export it with --backend python, or submit with exact profiles (--shapes) or for a trt target",
             code="not-servable",
         )
     interface_of(report, 0)

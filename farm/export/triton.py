@@ -133,6 +133,11 @@ class _Model:
                 f"version {folder.latest} has {' and '.join(dropped)}, and the new one does not; "
                 "to keep serving those GPUs, name the jobs for all of them in one export"
             )
+        if folder.latest_backend not in (None, self.backend):
+            warnings.append(
+                f"version {folder.latest} is for the {folder.latest_backend} backend, and does not load "
+                f"under the new config, which is for {self.backend}"
+            )
         if copy := folder.write_config(self.config):
             warnings.append(f"the config was replaced; carry your edits over from {copy}")
         if staged:
@@ -199,6 +204,8 @@ class _Model:
         if any(spec.builder.version_compatible for spec in self._specs.values()):
             yield "to load it, start Triton with --backend-config=tensorrt,version-compatible=true"
         for report in self.reports:
+            if report.padding:
+                yield "Triton's own backend does not pad, so requests run in a range; add --backend python"
             if self._interface.max_batch_size and (gap := gap_in_profiles(report.profiles)):
                 yield f"requests that Triton joins can fail: {gap}"
             if lost := dict(lost_profiles(report.profiles, is_batched=self._interface.max_batch_size > 0)):

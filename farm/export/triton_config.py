@@ -53,6 +53,7 @@ class Tensor:
     data_type: str
     dims: tuple[int, ...]  # the batch axis included; -1 where dynamic
     is_shape_tensor: bool
+    is_ragged: bool = False  # Triton may batch requests whose other axes differ
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,16 @@ def _python_tensor(engine: BuildResult, role: str, tensor: TensorSpec) -> Tensor
         bounds = engine.profiles[0].get(tensor.name) if engine.profiles and role == "input" else None
         shape = (None,) * (len(bounds.min) if bounds and bounds.kind == "shape" else 1)
     dims = tuple(size if isinstance(size, int) and size else -1 for size in shape)
-    return Tensor(role, tensor.name, _PYTHON_TYPES[tensor.dtype], dims or (1,), is_shape_tensor=False)
+    fills = (dimension.inputs.get(tensor.name) for dimension in engine.padding.values())
+    is_ragged = role == "input" and any(fill and 0 not in fill.axes for fill in fills)
+    return Tensor(
+        role,
+        tensor.name,
+        _PYTHON_TYPES[tensor.dtype],
+        dims or (1,),
+        is_shape_tensor=False,
+        is_ragged=is_ragged,
+    )
 
 
 def _plan_tensor(engine: BuildResult, role: str, tensor: TensorSpec) -> Tensor:
@@ -160,8 +170,9 @@ def _plan_tensor(engine: BuildResult, role: str, tensor: TensorSpec) -> Tensor:
 def _unservable(role: str, tensor: TensorSpec, fault: str) -> InputError:
     fix = f"--freeze {tensor.name}=VALUE" if role == "input" else "--outputs that leave it out"
     python = "export with --backend python, " if tensor.dtype in _PYTHON_TYPES else ""
+    whose = "'s own backend" if python else ""
     return InputError(
-        f"Triton cannot serve {role} {tensor.name}: {fault}",
+        f"Triton{whose} cannot serve {role} {tensor.name}: {fault}",
         f"{python}change it in the model, or submit with {fix}",
         code="not-servable",
     )
@@ -169,7 +180,7 @@ def _unservable(role: str, tensor: TensorSpec, fault: str) -> InputError:
 
 def _fault(tensor: TensorSpec, dtype: str, is_shape_tensor: bool) -> str | None:
     if dtype not in _TYPES:
-        return f"its TensorRT backend has no type {dtype}"
+        return f"it has no type {dtype}"
     if tensor.shape is None:
         return "its rank is not known"
     if not tensor.shape:
@@ -190,6 +201,8 @@ def _fields(tensor: Tensor, *, is_batched: bool) -> Iterator[str]:
         yield "reshape { shape: [] }"
     if tensor.is_shape_tensor:
         yield "is_shape_tensor: true"
+    if tensor.is_ragged and is_batched:
+        yield "allow_ragged_batch: true"
 
 
 def _quoted(text: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import triton_python_backend_utils as triton  # type: ignore[import-not-found]
 
 from farm.errors import FarmError, InputError
-from farm.export.joining import run_alone, run_joined
+from farm.export.joining import Joiner, run_alone
 from farm.export.triton_tensors import read_input, takes_strings, write_output
 from farm.records.manifest import MANIFEST_FILE
 from farm.runtime import Engine
@@ -22,26 +22,27 @@ from farm.runtime.errors import CannotLoadError
 
 class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
-        self._is_batched = json.loads(args["model_config"])["max_batch_size"] > 0
         self._gpu = None if args["model_instance_kind"] == "CPU" else int(args["model_instance_device_id"])
         try:
             self._engine = _load(Path(args["model_repository"], args["model_version"]), self._gpu)
         except FarmError as error:
             raise triton.TritonModelException(str(error)) from None
+        is_batched = json.loads(args["model_config"])["max_batch_size"] > 1 and self._engine.profiles
+        self._joiner = Joiner(self._engine.profiles, self._engine.padding) if is_batched else None
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
-        is_joined = self._is_batched and len(requests) > 1
+        joiner = self._joiner if len(requests) > 1 else None
         feeds: dict[int, dict[str, Any]] = {}
         results: dict[int, Mapping[str, Any] | FarmError] = {}
         for index, request in enumerate(requests):
             try:  # requests are joined on the host
-                feeds[index] = self._feed(request, None if is_joined else self._gpu)
+                feeds[index] = self._feed(request, None if joiner else self._gpu)
             except InputError as error:
                 results[index] = error
-        if is_joined:
-            results |= zip(feeds, run_joined(self._engine, list(feeds.values())), strict=True)
+        if joiner:
+            results |= zip(feeds, joiner.run(self._engine.run, list(feeds.values())), strict=True)
         else:
-            results |= {index: run_alone(self._engine, feed) for index, feed in feeds.items()}
+            results |= {index: run_alone(self._engine.run, feed) for index, feed in feeds.items()}
         return [_response(request, results[index]) for index, request in enumerate(requests)]
 
     def finalize(self) -> None:
@@ -73,8 +74,8 @@ def _folder_for(version: Path, gpu: int | None) -> Path:
         return own
     if not (version / MANIFEST_FILE).exists():
         raise CannotLoadError(
-            f"{version} has engines for {', '.join(other.name for other in others)}, and GPU {gpu} is {own.name}",
-            "export a job for that GPU with the others, or list the right `gpus` in the config's instance_group",
+            f"{version} has engines for {', '.join(o.name for o in others)}, and GPU {gpu} is {own.name}",
+            "export a job for that GPU with the others, or list `gpus` in the config's instance_group",
         )
     return version
 

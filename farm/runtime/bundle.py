@@ -59,10 +59,11 @@ class Bundle:
         self._steps = self._schedule(parts)
         self._lock = threading.Lock()
         self._opening = threading.Lock()
+        self.gpu: Gpu | str = "onnxruntime on the CPU"  # as timings name it
         if runners:
-            self.gpu: Gpu = next(iter(runners.values())).engine.gpu
-            with self.gpu:
-                self._stream = Stream(self.gpu)
+            self.gpu = gpu = next(iter(runners.values())).engine.gpu
+            with gpu:
+                self._stream = Stream(gpu)
             self._libraries = Libraries(self._stream)
         for step in self._steps:
             if step.runner is None:
@@ -185,7 +186,7 @@ class Bundle:
         library = self._library_of(value)
         if library is None:
             return value
-        with self._lock, self.gpu:
+        with self._lock, self._stream.gpu:
             return library.take(self.ports[name], value)
 
     def _delivered(self, name: str, value: Any, library: Library | None) -> Any:
@@ -198,7 +199,7 @@ class Bundle:
         if owner is library and not is_input:
             return value
         port = self.ports[name]
-        with self._lock, self.gpu:
+        with self._lock, self._stream.gpu:
             if isinstance(value, DeviceArray):
                 value = OnDevice(value.pointer, value.shape, value)
             elif owner:

@@ -1,6 +1,7 @@
 """Find and open the parts of a bundle that `farm fetch` wrote."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, TypeVar
 
@@ -8,6 +9,7 @@ from farm.errors import InputError
 from farm.records.manifest import ENGINE_FILE, Manifest
 from farm.records.partition import Part
 from farm.records.results import BuildResult
+from farm.runtime.errors import CannotLoadError
 
 if TYPE_CHECKING:
     from farm.runtime.bundle import Bundle
@@ -22,6 +24,8 @@ def open_bundle(
     """`open_plan` opens one engine, and knows what to say when it cannot. Without it, all runs on the CPU."""
     assert manifest.partition is not None
     _require_whole(folder, manifest)
+    if find_spec("onnxruntime") is None:  # else it would be missed only by the first call outside a profile
+        raise CannotLoadError(f"{folder} is a bundle, which needs onnxruntime", "pip install onnxruntime")
     runners = {
         part.name: open_plan(folder / part.name / ENGINE_FILE, _manifest_of(part, manifest))
         for part in manifest.partition.parts

@@ -5,17 +5,19 @@ from pathlib import Path
 import onnx
 import pytest
 
-from farm import Farm
+from farm import Engine, Farm
 from farm.client.backend import Backend
 from farm.errors import FarmError, InputError, JobFailedError
 from farm.export.triton import export_models
 from farm.export.triton_folder import ModelFolder
 from farm.host.digests import hash_file
 from farm.records.manifest import CONVERTED_FILE
+from farm.runtime.fetched import locate
 from farm.workers.convert.network import Network
 from tests.support import bundles
 from tests.support.engines import write_model
 from tests.support.fleet import start_farm
+from tests.support.padding import text_feed, write_encoder
 from tests.support.tasks import make_task
 from tests.support.triton import CASES, assert_describes, read_config, requests_for_cases
 
@@ -46,6 +48,8 @@ def farm(tmp_path_factory):
         small | {"name": ODD_NAME, "model": folder / "odd.onnx"},
         {"name": "scalar", "model": scalar},
         {"name": "bundle", "model": bundle, "samples": samples, "fallback": True, "min_segment": 1},
+        {"name": "padded", "model": write_encoder(folder / "encoder.onnx"), "pad": ["seq"], "max_profiles": 2}
+        | {"samples": [text_feed(2, 5), text_feed(2, 9)], "dims": {"batch": (1, 2, 2), "seq": (1, 5, 9)}},
         {"name": "failed", "model": bundle, "samples": samples},
     ]
     defaults = {"target": "rtx", "verify": "off"}
@@ -53,9 +57,11 @@ def farm(tmp_path_factory):
     return farm
 
 
-def export(farm, *names, **options):
+def export(farm, *names, triton_backend="tensorrt", **options):
     job_ids = [farm.job(name).id for name in names]
-    return export_models(Backend(farm.settings), job_ids, REPOSITORY, **options)
+    return export_models(
+        Backend(farm.settings), job_ids, REPOSITORY, triton_backend=triton_backend, **options
+    )
 
 
 def files():
@@ -181,6 +187,59 @@ def test_a_refused_export_writes_nothing(farm, jobs, name, error, words):
     assert not REPOSITORY.exists()
 
 
+@pytest.mark.parametrize(
+    ("job", "reason"),
+    [
+        ("small", "TensorRT-RTX"),
+        ("padded", "does not pad"),
+        ("bundle", "is a bundle"),
+        ("scalar", "a scalar"),
+    ],
+)
+def test_what_tritons_own_backend_cannot_serve_gets_a_python_model(farm, job, reason):
+    [model] = export(farm, job, triton_backend=None)
+    config, version = read_config(REPOSITORY / job), REPOSITORY / job / "1"
+    assert (model.backend, config.backend, config.platform) == ("python", "python", "")
+    assert reason in model.backend_reason
+    assert "import TritonPythonModel" in (version / "model.py").read_text()
+    assert locate(version)[1].profiles == farm.job(job).report.profiles
+    assert not export(farm, job, triton_backend=None)[0].is_new
+
+
+def test_a_python_model_has_the_models_own_types_and_a_bundles_parts(farm):
+    export(farm, "double-io-and-weights", "scalar", "bundle", triton_backend=None)
+    assert "TYPE_FP64" in (REPOSITORY / "double-io-and-weights" / "config.pbtxt").read_text()
+    assert [list(tensor.dims) for tensor in read_config(REPOSITORY / "scalar").input] == [[3], [1]]
+    [feed] = bundles.matrices(2)
+    assert Engine.load(REPOSITORY / "bundle" / "1", device="cpu").run(feed)["y"].shape == (2, 4, 4)
+
+
+def test_triton_may_batch_requests_of_any_length_only_where_they_are_padded(farm):
+    export(farm, "padded", "rows", triton_backend=None)
+    padded, plain = read_config(REPOSITORY / "padded"), read_config(REPOSITORY / "rows")
+    assert padded.HasField("dynamic_batching") and plain.HasField("dynamic_batching")
+    assert [t.allow_ragged_batch for t in (*padded.input, *plain.input)] == [True, True, False, False]
+
+
+def test_a_model_keeps_its_backend_while_that_can_serve_it(farm):
+    export(farm, "small", name="m")
+    [model] = export(farm, "padded", name="m", triton_backend=None)
+    assert model.backend == "tensorrt"
+    assert any("does not pad" in warning for warning in model.warnings)
+
+    [model] = export(farm, "bundle", name="m", triton_backend=None)
+    assert (model.backend, model.version) == ("python", 3)
+    assert any("version 2 is for the tensorrt backend" in warning for warning in model.warnings)
+
+
+def test_a_python_model_has_a_fetched_folder_for_each_gpu(farm):
+    export(farm, "small", "ada", name="m", triton_backend=None)
+    version = REPOSITORY / "m" / "1"
+    assert [locate(folder)[1].target for folder in (version, version / "sm89")] == ["rtx", "rtx:sm89"]
+    [model] = export(farm, "small", name="m", triton_backend=None)
+    assert any("version 1 has sm89/model.plan" in warning for warning in model.warnings)
+
+
 def test_a_damaged_engine_leaves_the_repository_as_it_was(farm, tmp_path):
     copy = Farm(home=shutil.copytree(farm.settings.home, tmp_path / "copy"))
     [blob] = copy.settings.home.rglob(f"*{engine_digest(copy, 'large')[8:]}")
@@ -213,6 +272,7 @@ def test_the_command_keeps_odd_names_as_text(farm, tmp_path):
     assert (config.name, config.output[0].name) == (folder.name, ODD_TENSOR)
     assert "\x1b" not in out + err + (folder / "config.pbtxt").read_text()
     assert f"wrote {folder}/1/model.plan" in out
-    assert "TensorRT-RTX" in err
+    assert "backend python, since Triton's own is not known to load TensorRT-RTX plans" in out
     [again] = json.loads(run("--json")[0])
     assert (again["version"], again["is_new"], again["max_batch_size"]) == (1, False, 8)
+    assert "came from TensorRT-RTX" in run("--backend", "tensorrt")[1]

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from farm import Engine
-from tests.support.engines import write_model
+from tests.support.engines import build_folder, write_model
+from tests.support.serving_install import farm_in, make_site, run_in
 
 pytestmark = pytest.mark.gpu
 
@@ -48,3 +49,18 @@ def test_submit_run_and_bench(tmp_path):
     assert [timing["profile"] for timing in timings] == list(range(len(job["profiles"])))
     assert all(0 < timing["median_ms"] <= timing["p99_ms"] for timing in timings)
     assert farm("status", "m", "--json")["timings"] == timings
+
+
+def test_the_smallest_install_serves_a_folder(tmp_path):
+    build_folder(tmp_path / "out", "(float[3] x) => (float[3] y) { y = Neg(x) }")
+    program = "from farm import Engine; print(Engine.load('out').run({'x': [1, 2, 3]})['y'].tolist())"
+    ran = run_in(make_site(tmp_path / "engine", "Engine"), program)
+    assert ran.stdout == "[-1.0, -2.0, -3.0]\n", ran.stderr
+
+    site = make_site(tmp_path / "commands", "Engine", "farm run")
+    np.save("x.npy", np.ones(3, np.float32))
+    assert farm_in(site, "run", "out", "--samples", "x.npy").stderr == ""
+    assert np.load("outputs/x.npz")["y"].tolist() == [-1] * 3
+    [timing] = json.loads(farm_in(site, "bench", "out", "--seconds", "0.05", "--json").stdout)
+    assert timing["shapes"] == {"x": [3]}
+    assert not (tmp_path / "home").exists()

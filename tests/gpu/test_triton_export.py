@@ -16,6 +16,7 @@ def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("triton")
     batch = Farm(home=folder / "home").submit_batch(requests_for_cases(folder)).wait()
     export = [sys.executable, "-P", "-m", "farm", "export", "triton", batch.id, "-o", "repository"]
+    export += ["--backend", "tensorrt"]
     subprocess.run(export, cwd=folder, env=environment({"FARM_HOME": str(folder / "home")}), check=True)
     return folder / "repository"
 

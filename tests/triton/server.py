@@ -60,6 +60,10 @@ class Triton(Server):
             )
         return [answer.get(timeout=60) for answer in answers]
 
+    def calls(self, name):
+        """How often Triton has called the model."""
+        return self.client.get_inference_statistics(name).model_stats[0].execution_count
+
     def _command(self):
         return [
             self.path,
@@ -95,6 +99,12 @@ def _write_environment(folder, first_on_path):
     (folder / "pyvenv.cfg").write_text(f"home = {_PREFIX / 'bin'}\ninclude-system-site-packages = false\n")
     (folder / "bin").mkdir()
     (folder / "bin" / "python3").symlink_to(sys.executable)
+
+
+def waiting_for(rows):
+    """An edit that makes Triton hold requests until they have this many rows."""
+    delay = f"max_queue_delay_microseconds: 20000000 preferred_batch_size: {rows}"
+    return "dynamic_batching {}", f"dynamic_batching {{ {delay} }}"
 
 
 def type_name(array):

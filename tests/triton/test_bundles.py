@@ -1,4 +1,4 @@
-"""A real Triton answers tritonclient from exported bundles. Without a GPU, onnxruntime runs all their parts."""
+"""A real Triton answers tritonclient from exported bundles. On the CPU, onnxruntime runs all their parts."""
 
 import ml_dtypes
 import numpy as np
@@ -9,7 +9,7 @@ from tritonclient.utils import InferenceServerException
 from tests.support import bundles
 from tests.support.engines import write_model
 from tests.support.triton import assert_answers, telltale_feed, telltale_request
-from tests.triton.server import PACKAGES, Triton, type_name
+from tests.triton.server import PACKAGES, Triton, type_name, waiting_for
 
 ON_CPU = ("KIND_GPU", "KIND_CPU")
 ODD_NAME = "a\"}\n\\ # ''' <i> é"
@@ -27,12 +27,6 @@ class TritonPythonModel:
         assert all(array.dtype.name == name for name, array in arrays.items())
         return [triton.InferenceResponse([write_output(name, array.T) for name, array in arrays.items()])]
 """
-
-
-def waiting_for(rows):
-    """An edit that makes Triton hold requests until they have this many rows."""
-    delay = f"max_queue_delay_microseconds: 20000000 preferred_batch_size: {rows}"
-    return "dynamic_batching {}", f"dynamic_batching {{ {delay} }}"
 
 
 @pytest.fixture(params=["KIND_CPU", pytest.param("KIND_GPU", marks=pytest.mark.gpu)])
