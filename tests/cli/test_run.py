@@ -45,7 +45,7 @@ def assert_outputs(built):
 @pytest.mark.parametrize("path", ["out", "./out", "out/", "out/manifest.json"])
 def test_a_folder_runs_and_no_farm_is_made(cli, built, path):
     ran = cli("run", path, *RUN)
-    assert (ran.status, ran.err, ran.out) == (0, "", "wrote outputs/x.npz: y 2x4x4, early 2x4x4\n")
+    assert (ran.status, ran.err, ran.out) == (0, "", "x.npz -> outputs/x.npz: y 2x4x4, early 2x4x4\n")
     assert_outputs(built)
     assert not Path(os.environ["FARM_HOME"]).exists()
 
