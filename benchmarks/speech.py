@@ -3,8 +3,9 @@
     python benchmarks/speech.py piper|kokoro [--model FILE] [--tf32] [--verify MODE] [--build-only]
 
 The model is submitted with --fallback to a new farm. Its result is then held to onnxruntime on the CPU, on
-sentences that the build has not seen, and both are timed. The sentences are seeded random phonemes, and
-Piper's noise scales are 0. --build-only needs no GPU. Without --model, the file is downloaded.
+sentences that the build has not seen, and both are timed: on one sentence again and again, and then on a
+new one in each call. The sentences are seeded random phonemes, and Piper's noise scales are 0. --build-only
+needs no GPU. Without --model, the file is downloaded.
 """
 
 import argparse
@@ -28,11 +29,12 @@ SAMPLE_RATES = {"piper": 22050, "kokoro": 24000}
 SAMPLED_PHONEMES = {"piper": (8, 40, 100), "kokoro": (10, 40)}
 TIMED_PHONEMES = {"piper": (15, 50, 90), "kokoro": (15, 35)}
 CALLS = 7
+NEW_SENTENCES = 40
 WARM_UP_SECONDS = 3  # TensorRT-RTX compiles faster kernels for a new shape while it runs
 
 
-def sentence(name, phonemes):
-    random = np.random.default_rng(phonemes)
+def sentence(name, phonemes, seed=None):
+    random = np.random.default_rng(phonemes if seed is None else seed)
     if name == "kokoro":
         ids = [0, *random.integers(43, 69, phonemes), 0]
         style = random.normal(0, 0.1, (1, 256)).astype(np.float32)
@@ -61,13 +63,47 @@ def build(name, model, folder, **options):
     return job
 
 
-def median_seconds(call):
+def seconds_for(run, feeds):
     seconds = []
-    for _ in range(CALLS):
+    for feed in feeds:
         started = time.perf_counter()
-        call()
+        run(feed)
         seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds)
+    return seconds
+
+
+def time_parts(engine):
+    """From now on, each call of each of a bundle's engines is added to the result."""
+    seconds = {}
+    for name, runner in getattr(engine._runner, "runners", {}).items():
+        calls = seconds[name] = []
+
+        def run(*arguments, calls=calls, untimed=runner.run, **options):
+            started = time.perf_counter()
+            outputs = untimed(*arguments, **options)
+            calls.append(time.perf_counter() - started)
+            return outputs
+
+        runner.run = run
+    return seconds
+
+
+def describe_times(engine, session, parts, feeds):
+    seconds = seconds_for(engine.run, feeds)
+    on_gpu = statistics.median(seconds)
+    on_cpu = statistics.median(seconds_for(lambda feed: session.run(None, feed), feeds))
+    shares = (f"{name} {1e3 * statistics.median(calls[-len(feeds) :]):.1f}" for name, calls in parts.items())
+    return (
+        f"{1e3 * on_gpu:.1f} ms ({', '.join([*shares, f'worst {1e3 * max(seconds):.1f}'])}) "
+        f"against onnxruntime's {1e3 * on_cpu:.1f} ms ({on_cpu / on_gpu:.1f}x)"
+    )
+
+
+def new_sentences(name, seed=0):
+    lengths = np.random.default_rng(seed).integers(
+        min(TIMED_PHONEMES[name]), max(TIMED_PHONEMES[name]), NEW_SENTENCES
+    )
+    return [sentence(name, length, [seed, number]) for number, length in enumerate(lengths)]
 
 
 def decibels(signal, copy):
@@ -79,10 +115,9 @@ def spectrum(audio):
     return abs(np.fft.rfft(frames * np.hanning(1024)))
 
 
-def compare(name, engine, session, phonemes):
+def compare(name, engine, session, parts, phonemes):
     feed = sentence(name, phonemes)
     (expected,) = session.run(None, feed)
-    on_cpu = median_seconds(lambda: session.run(None, feed))
     (actual,) = engine.run(feed).values()
     if actual.shape == expected.shape:
         match = (
@@ -95,11 +130,8 @@ def compare(name, engine, session, phonemes):
     warm = time.perf_counter() + WARM_UP_SECONDS
     while time.perf_counter() < warm:
         engine.run(feed)
-    on_gpu = median_seconds(lambda: engine.run(feed))
-    print(
-        f"{phonemes} phonemes, {expected.size / SAMPLE_RATES[name]:.1f} s of audio: {match}; "
-        f"{1e3 * on_gpu:.1f} ms against onnxruntime's {1e3 * on_cpu:.1f} ms ({on_cpu / on_gpu:.1f}x)"
-    )
+    times = describe_times(engine, session, parts, [feed] * CALLS)
+    print(f"{phonemes} phonemes, {expected.size / SAMPLE_RATES[name]:.1f} s of audio: {match}; {times}")
 
 
 def main():
@@ -121,8 +153,13 @@ def main():
         options.intra_op_num_threads = usable_cores()
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         print(f"onnxruntime {onnxruntime.__version__} has {usable_cores()} cores")
+        parts = time_parts(engine)
         for phonemes in TIMED_PHONEMES[arguments.name]:
-            compare(arguments.name, engine, session, phonemes)
+            compare(arguments.name, engine, session, parts, phonemes)
+        print(
+            "a new sentence in each call:",
+            describe_times(engine, session, parts, new_sentences(arguments.name)),
+        )
         print("calls that fell back to onnxruntime:", engine.fallbacks)
 
 

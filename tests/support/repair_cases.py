@@ -361,6 +361,27 @@ CASES = {
             y = ScatterND(x, to, updates) }""",
         ROWS,
     ),
+    # As in a VITS model's splines. Outside the mask, the bin that a row looks up would be out of range.
+    "masked-rows": RepairCase(
+        "masked-assignment",
+        """(float[n,4] x, float[n,4,3] widths) => (float[n,4] y) <float one = {1}, int64 zero = {0},
+            int64 step = {1}, int64[1] first = {0}, int64[1] last = {-1}, int64[2] column = {-1,1},
+            int64[4] pads = {0,1,0,0}> {
+            far = Abs(x)  mask = Less(far, one)  found = NonZero(mask)  at = Transpose(found)
+            picked = GatherND(far, at)  refound = NonZero(mask)  there = Transpose(refound)
+            rows = GatherND(widths, there)  shares = Softmax(rows)  sums = CumSum(shares, step)
+            edges = Pad(sums, pads)
+            dims = Shape(edges)  count = Gather(dims, zero)  numbers = Range(zero, count, step)
+            down = Reshape(numbers, column)  size = Shape(down)  end = Expand(last, size)
+            addresses = Concat<axis=-1>(down, end)  length = Unsqueeze(count, first)
+            ones = Expand(one, length)  closed = ScatterND(edges, addresses, ones)
+            point = Unsqueeze(picked, last)  passed = GreaterOrEqual(point, closed)
+            counts = Cast<to=7>(passed)  bin = ReduceSum(counts, last)
+            edge = GatherElements<axis=1>(closed, bin)  new = Squeeze(edge, last)
+            whole = Shape(x)  zeros = ConstantOfShape(whole)  wide = Shape(zeros)  all = Expand(mask, wide)
+            again = NonZero(all)  to = Transpose(again)  y = ScatterND(zeros, to, new) }""",
+        ROWS | {"widths": ("float32", "n", 4, 3)},
+    ),
     "masked-centring": RepairCase(
         "nonzero",
         """(float[n,4] x) => (float[n,4] y) <float low = {-0.5}> {

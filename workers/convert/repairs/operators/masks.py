@@ -1,28 +1,25 @@
-"""`y[mask] = f(x[mask])`, where f treats each element by itself, is `Where(mask, f(x), y)`.
+"""`y[mask] = f(x[mask])`, where f treats each element or row by itself, is `Where(mask, f(x), y)`.
 
 Every shape then follows from the inputs' shapes, so the engine never waits for the host.
 """
 
 import onnx_ir as ir
 
-from farm.workers.convert.repairs.operators.nonzero import as_mask, lacks_nonzero
+from farm.workers.convert.repairs.operators.nonzero import as_mask, coordinates, lacks_nonzero
+from farm.workers.convert.repairs.operators.row_wise import BY_ELEMENT, ON_FLOATS, is_by_element, is_row_wise
 from farm.workers.convert.rewriting import Builder, Context, Replacement, rewrite
 from farm.workers.graph.nodes import (
-    ELEMENTWISE,
     attribute,
     have_one_shape,
     input_at,
     made_by,
     rank_of,
+    reachable,
     required_inputs,
     source_of,
     static_shape,
+    upstream_of,
 )
-
-# Not Div, Mod or Pow on integers: they could meet a zero that the mask was there to keep from them.
-_BY_ELEMENT = {*ELEMENTWISE, "Add", "Sub", "Mul", "Max", "Min", "Clip", "Cast", "Where", "Identity"}
-_BY_ELEMENT |= {"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "And", "Or"}
-_ON_FLOATS = ("Div", "Pow")
 
 
 def _nonzero_behind(indices: ir.Value | None) -> ir.Node | None:
@@ -52,14 +49,59 @@ def assign_with_where(node: ir.Node, b: Builder) -> Replacement:
     nonzero = _nonzero_behind(indices)
     assert nonzero is not None
     (mask,) = required_inputs(nonzero, 1)
-    if not rank_of(mask) or rank_of(mask) != rank_of(target):
+    if not rank_of(mask) or not rank_of(target):
         return None
-    dense = _Dense(b, _mask_behind(mask, target)).of(_without_export_wrapping(b.context, updates, indices))
-    return (
-        dense and b.Where(as_mask(b, _mask_behind(mask, target)), dense, target)
-        if _fits(mask, target)
-        else None
+    updates, chosen = _without_export_wrapping(b.context, updates, indices), _mask_behind(mask, target)
+    row_axes = list(range(rank_of(mask) or 0, rank_of(target) or 0))
+    if not (_leads(mask, target) if row_axes else _fits(mask, target)):
+        return None
+    dense = None if row_axes else _Dense(b, chosen).of(updates)
+    if dense is None and rank_of(updates) == 1 + len(row_axes):
+        rows = _on_all_rows(b, node, chosen, updates)
+        dense = rows and b.Reshape(rows, b.Shape(target), allowzero=1)
+    flags = as_mask(b, chosen)
+    return dense and b.Where(b.Unsqueeze(flags, row_axes) if row_axes else flags, dense, target)
+
+
+def _on_all_rows(b: Builder, write: ir.Node, mask: ir.Value, updates: ir.Value) -> ir.Value | None:
+    """The updates as if the mask had selected everything. They are of use only where it did select."""
+    behind = set(upstream_of(updates, ("NonZero",)))
+    selections = {v for v in behind if (nonzero := _nonzero_behind(v)) and _selects_as(nonzero, mask)}
+    redone, nodes = set(selections), []
+    for node in write.graph or ():
+        is_needed = not behind.isdisjoint(node.outputs) and selections.isdisjoint(node.outputs)
+        if is_needed and not redone.isdisjoint(node.inputs):
+            redone.update(node.outputs)
+            nodes.append(node)
+    if not is_row_wise(b.context, nodes, selections, updates):
+        return None
+    # What was not selected may not be there to read, so those rows read the first place instead.
+    flags = b.Reshape(as_mask(b, mask), [-1])
+    places = b.Where(flags, b.arange(b.size(flags, 0)), 0)
+    new: dict[ir.Value | None, ir.Value] = dict.fromkeys(
+        selections, b.Transpose(coordinates(b, places, mask))
     )
+    for node in nodes:
+        inputs = [new.get(value, value) for value in node.inputs]
+        if node.op_type in ("Gather", "GatherElements") and node.inputs[1] in new:
+            inputs[1] = _in_range(b, node, *filter(None, inputs))
+        for old, value in zip(node.outputs, b.again(node, *inputs), strict=True):
+            new[old] = value
+            if value.shape is None and old.shape is not None:
+                value.shape = ir.Shape([None] * len(old.shape))
+    return new[updates]
+
+
+def _selects_as(nonzero: ir.Node, mask: ir.Value) -> bool:
+    (own,) = required_inputs(nonzero, 1)
+    expand = made_by(own, "Expand")
+    return own is mask or (expand is not None and expand.inputs[0] is mask and _same_shape(own, mask))
+
+
+def _in_range(b: Builder, gather: ir.Node, data: ir.Value, index: ir.Value) -> ir.Value:
+    """A row that was not selected may compute any index."""
+    size = b.cast(b.Gather(b.Shape(data), b.constant(attribute(gather, "axis", 0))), index.dtype)
+    return b.Max(b.Min(index, b.Sub(size, 1)), b.Sub(0, size))
 
 
 class _Dense:
@@ -87,8 +129,7 @@ class _Dense:
             mask = None if nonzero is None else nonzero.inputs[0]
             is_same = mask is not None and _mask_behind(mask, data) is self._mask and _fits(mask, data)
             return data if is_same else None
-        is_float = value.dtype is not None and value.dtype.is_floating_point()
-        if node.op_type not in _BY_ELEMENT and not (node.op_type in _ON_FLOATS and is_float):
+        if not is_by_element(node):
             return None
         inputs = [source and self.of(source, depth + 1) for source in node.inputs]
         is_whole = all(new or not old for old, new in zip(node.inputs, inputs, strict=True))
@@ -113,20 +154,31 @@ def _fits(mask: ir.Value, tensor: ir.Value) -> bool:
     return _expanded_to(mask, tensor) is not None or _same_shape(mask, tensor)
 
 
+def _leads(mask: ir.Value, tensor: ir.Value) -> bool:
+    """Whether the mask has the shape of the tensor's first axes."""
+    first_axes = ir.Shape(list(tensor.shape or ())[: rank_of(mask)])
+    return have_one_shape(mask, ir.Value(shape=first_axes))
+
+
 def _same_shape(first: ir.Value, second: ir.Value) -> bool:
-    return _shape_root(first) is _shape_root(second) or have_one_shape(first, second)
+    return have_one_shape(first, second) or _shape_roots(first) == _shape_roots(second)
 
 
-def _shape_root(value: ir.Value) -> ir.Value:
-    """The first tensor from which operators on single elements hand down this one's shape."""
-    while node := made_by(value, *_BY_ELEMENT, *_ON_FLOATS):
-        sources = [source for source in node.inputs if source is not None and rank_of(source) != 0]
-        if len(sources) != 1 and (
-            node.op_type not in ("And", "Or") or len(set(map(_shape_root, sources))) != 1
-        ):
-            break
-        value = sources[0]
-    return value
+def _shape_roots(value: ir.Value) -> set[ir.Value]:
+    """The first tensors whose shapes, broadcast together, are this one's."""
+    return {found for found in reachable([value], _shaped_by) if not _shaped_by(found)}
+
+
+def _shaped_by(value: ir.Value) -> list[ir.Value]:
+    if node := made_by(value, *BY_ELEMENT, *ON_FLOATS):
+        return [source for source in node.inputs if source is not None and rank_of(source) != 0]
+    if node := made_by(value, "ScatterND"):
+        return required_inputs(node, 1)
+    if node := made_by(value, "ConstantOfShape", "Expand"):
+        measure = made_by(node.inputs[-1], "Shape")
+        if measure and not measure.attributes:
+            return [*required_inputs(node, len(node.inputs) - 1), *required_inputs(measure, 1)]
+    return []
 
 
 def _without_export_wrapping(context: Context, updates: ir.Value, indices: ir.Value) -> ir.Value:
