@@ -30,7 +30,8 @@ def make_site(folder, *uses):
         ):
             continue
         seen.add(requirement.name)
-        package = metadata.distribution(requirement.name)
+        if (package := next(iter(metadata.distributions(name=requirement.name)), None)) is None:
+            continue  # then it is not needed, or the test will show that it is
         pending += map(Requirement, package.requires or ())
         for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
             with suppress(FileExistsError):  # a namespace that packages share

@@ -58,6 +58,16 @@ def test_requests_are_joined_and_each_gets_its_own_answer_or_error(triton, expor
     assert list(triton.infer(name, telltale_feed(6), outputs=["picked"])) == ["picked"]
 
 
+def test_a_ragged_batch_is_joined_by_shape(triton, export, telltale):
+    name = export(triton, telltale)
+    triton.load(name, ON_CPU, waiting_for(4), ('name: "index"', 'name: "index" allow_ragged_batch: true'))
+    feeds = [telltale_feed(1, indices, seed) for seed, indices in enumerate((2, 3, 2, 2))]
+    answers = triton.infer_at_once(name, feeds)
+    for outputs, feed in zip(answers, feeds, strict=True):
+        assert_answers(outputs, feed)
+    assert ([outputs["rows"].item() for outputs in answers], triton.calls(name)) == ([3, 1, 3, 3], 1)
+
+
 def test_scalars_odd_names_and_an_input_that_is_an_output(triton, export, farm, tmp_path, kind):
     graph = f"""(float[n,4,4] x, double k) => (float[n,4,4] x, float[n,4,4] y, double total) {{
         a = Abs(x)  b = Sqrt(a)  c = Add(b, lift)  y = {bundles.OUTSIDER}(c)  total = Add(k, k)
