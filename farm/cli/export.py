@@ -70,5 +70,5 @@ def triton(
             say(f"  max_batch_size {model.max_batch_size}{why}")
             if model.backend == "python":
                 why = f", since {model.backend_reason}" if model.backend_reason else ""
-                say(f"  backend python{why}; Triton's Python needs trt-farm")
+                say(f"  backend python{why}")
         warn(f"{model.name}: {warning}" for warning in model.warnings)

@@ -177,6 +177,10 @@ class _Model:
         )
 
     def _python_warnings(self, has_plugins: bool) -> Iterator[str]:
+        toolchains = (report.toolchain for report in self.reports if report.toolchain)
+        needs = dict.fromkeys(f"{FLAVOUR_NAMES[t.flavour]} {t.version}" for t in toolchains)
+        needs |= dict.fromkeys("onnxruntime" for report in self.reports if report.partition)
+        yield f"Triton's Python needs {listed(['trt-farm', *needs])}"
         if has_plugins:
             yield "it was built with plugins: start Triton with their libraries in FARM_PLUGINS"
         for report in self.reports:
@@ -185,7 +189,7 @@ class _Model:
                     if tensor.shape == ():
                         yield f"for clients, {role} {tensor.name} has the shape [1], as Triton has no scalars"
                     if tensor.dtype == "string":
-                        yield "its strings need Triton 24.11 or later"
+                        yield "its strings need a Triton that supports NumPy 2, which 2.51 does not"
 
     def _plan_warnings(self, has_plugins: bool) -> Iterator[str]:
         if rtx := [plan for plan, r in self.plans.items() if Target.parse(r.target).flavour == "rtx"]:

@@ -59,7 +59,7 @@ def _load(version: Path, gpu: int | None) -> Engine:
     if any(t.dtype == "string" for t in (*engine.inputs, *engine.outputs)) and not takes_strings():
         raise CannotLoadError(
             "the model takes or gives strings, and this Triton garbles them under NumPy 2",
-            "serve it with Triton 24.11 or later",
+            "serve it with a later Triton, whose Python backend supports NumPy 2",
         )
     return engine
 

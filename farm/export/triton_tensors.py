@@ -1,7 +1,7 @@
 """Tensors on their way between Triton's Python backend and `Engine`.
 
-Numbers travel by DLPack. That carries bfloat16 and GPU memory, and it is right in a Triton from before 24.11,
-whose own conversion garbles every array under NumPy 2: see pull request 384 of
+Numbers travel by DLPack. That carries bfloat16 and GPU memory, and it is right even in a Triton such as
+2.51, whose own conversion garbles every array under NumPy 2: see pull request 384 of
 github.com/triton-inference-server/python_backend.
 """
 

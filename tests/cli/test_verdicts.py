@@ -116,7 +116,7 @@ def test_a_job_that_fails_require_shows_its_record_and_old_records_show_too(farm
     assert "y: not compared" in shown("not-compared", OutputError(name="y", passed=True))
 
 
-def test_an_unspecialized_engine_has_format_2_and_is_not_exported(cli, farm, tmp_path):
+def test_an_unspecialized_engine_has_format_2_and_is_served_only_through_engine(cli, farm, tmp_path):
     job = farm.submit(write_model(tmp_path / "m.onnx"), dims={"batch": (1, 2, 4)}).wait()
     path = job.fetch("out") / "manifest.json"
     plain = Manifest.read(path)
@@ -126,5 +126,7 @@ def test_an_unspecialized_engine_has_format_2_and_is_not_exported(cli, farm, tmp
 
     assert (plain.format_version, json.loads(path.read_text())["format_version"]) == (1, 2)
     assert Manifest.read(path).specialize is False
-    ran = cli("export", "triton", job.id, "-o", "repository")
+    ran = cli("export", "triton", job.id, "-o", "repository", "--backend", "tensorrt")
     assert ran.status == 2 and "without specialized kernels" in ran.err
+    [model] = cli("export", "triton", job.id, "-o", "repository", "--json").json
+    assert model["backend"] == "python" and "without specialized kernels" in model["backend_reason"]

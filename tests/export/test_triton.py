@@ -201,6 +201,7 @@ def test_what_tritons_own_backend_cannot_serve_gets_a_python_model(farm, job, re
     config, version = read_config(REPOSITORY / job), REPOSITORY / job / "1"
     assert (model.backend, config.backend, config.platform) == ("python", "python", "")
     assert reason in model.backend_reason
+    assert f"needs trt-farm, TensorRT-RTX {farm.job(job).report.toolchain.version}" in model.warnings[0]
     assert "import TritonPythonModel" in (version / "model.py").read_text()
     assert locate(version)[1].profiles == farm.job(job).report.profiles
     assert not export(farm, job, triton_backend=None)[0].is_new

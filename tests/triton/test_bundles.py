@@ -116,7 +116,7 @@ def labels(farm, tmp_path_factory):
 
 
 def test_strings_are_refused_by_a_triton_that_would_garble_them(triton, export, labels):
-    with pytest.raises(InferenceServerException, match=r"Triton 24\.11 or later"):
+    with pytest.raises(InferenceServerException, match="garbles them under NumPy 2"):
         triton.load(export(triton, labels), ON_CPU)
 
 
