@@ -20,6 +20,12 @@ GRAPH = """(float[n,3] x, bool[n] mask, float[n] other) => (float[n,3] y)
     zeros = Expand(first, size)  tops = ReduceMax<keepdims=0>(r, last)
     {}
     y = ScatterND(x, at, new) }}"""
+SUM = "flat = Reshape(mask, last)  ones = Cast<to=7>(flat)  sum = ReduceSum(ones)"
+# PyTorch writes to rows element by element.
+WRITE_ELEMENTS = """column = Unsqueeze(mask, {})  whole = Shape<start=0>(x)
+    spread = Expand(column, whole)
+    again = NonZero(spread)  elements = Transpose(again)  values = Reshape(new, last)
+    y = ScatterND(x, elements, values)"""
 ROW_WISE = [
     "new = Softmax(r)",
     "m = ReduceMean(r, last)  new = Sub(r, m)",
@@ -32,6 +38,8 @@ ROW_WISE = [
     "i = Cast<to=7>(r)  new = Gather(table, i)",
     "i = Cast<to=7>(r)  new = GatherElements<axis=1>(r, i)",
     "to = Concat<axis=1>(down, zeros)  new = ScatterND(r, to, tops)",
+    "m = ReduceMax(r, last)  i = Cast<to=7>(m)  new = ScatterElements<axis=1>(r, i, m)",
+    f"{SUM}  row = Shape<start=1>(x)  wanted = Concat<axis=0>(sum, row)  new = Expand(r, wanted)",
 ]
 MIXING = [
     "new = Softmax<axis=0>(r)",
@@ -47,6 +55,8 @@ MIXING = [
     "t = Transpose(r)  new = Reshape(t, dims)",
     "new = Gather(r, numbers)",
     "new = GatherElements(r, zeros)",
+    "m = ReduceMax(r, last)  new = ScatterElements(r, zeros, m)",
+    f"{SUM}  c = Cast<to=1>(sum)  new = Div(r, c)",
     "t = Gather(r, zero)  new = Add(r, t)",
     "o = Unsqueeze(other, last)  new = Add(r, o)",
     "new = Add(r, tops)",  # right only for three rows, or one
@@ -66,9 +76,15 @@ def rewritten(task):
         return task.folder / "dense.onnx" if context.repairs else None
 
 
-@pytest.mark.parametrize("body", ROW_WISE)
-def test_what_treats_each_row_by_itself_is_done_on_all_rows(tmp_path, body):
-    task = text_task(tmp_path, GRAPH.format(body))
+def by_elements(body, axis):
+    return GRAPH.format(body).replace("y = ScatterND(x, at, new)", WRITE_ELEMENTS.format(axis))
+
+
+@pytest.mark.parametrize(
+    "graph", [*map(GRAPH.format, ROW_WISE), by_elements(ROW_WISE[0], "last")], ids=[*ROW_WISE, "elements"]
+)
+def test_what_treats_each_row_by_itself_is_done_on_all_rows(tmp_path, graph):
+    task = text_task(tmp_path, graph)
     original, dense = Reference(task.model), Reference(rewritten(task))
     random = np.random.default_rng(0)
     for flags in ([1], [0, 1, 1, 0, 1], [1, 1, 1], [0, 0]):
@@ -81,6 +97,10 @@ def test_what_treats_each_row_by_itself_is_done_on_all_rows(tmp_path, body):
 @pytest.mark.parametrize("body", MIXING)
 def test_what_mixes_or_counts_rows_is_left(tmp_path, body):
     assert rewritten(text_task(tmp_path, GRAPH.format(body))) is None
+
+
+def test_a_mask_that_is_spread_over_columns_is_left(tmp_path):
+    assert rewritten(text_task(tmp_path, by_elements(ROW_WISE[0], "first"))) is None
 
 
 def test_a_spline_keeps_no_size_that_depends_on_the_data(tmp_path):

@@ -51,29 +51,43 @@ def assign_with_where(node: ir.Node, b: Builder) -> Replacement:
     (mask,) = required_inputs(nonzero, 1)
     if not rank_of(mask) or not rank_of(target):
         return None
-    updates, chosen = _without_export_wrapping(b.context, updates, indices), _mask_behind(mask, target)
-    row_axes = list(range(rank_of(mask) or 0, rank_of(target) or 0))
-    if not (_leads(mask, target) if row_axes else _fits(mask, target)):
+    updates = _without_export_wrapping(b.context, updates, indices)
+    if rank_of(mask) != rank_of(target):
+        return _assign_rows(b, node, mask, updates) if _leads(mask, target) else None
+    if not _fits(mask, target):
         return None
-    dense = None if row_axes else _Dense(b, chosen).of(updates)
-    if dense is None and rank_of(updates) == 1 + len(row_axes):
-        rows = _on_all_rows(b, node, chosen, updates)
-        dense = rows and b.Reshape(rows, b.Shape(target), allowzero=1)
-    flags = as_mask(b, chosen)
-    return dense and b.Where(b.Unsqueeze(flags, row_axes) if row_axes else flags, dense, target)
+    chosen = _mask_behind(mask, target)
+    if dense := _Dense(b, chosen).of(updates):
+        return b.Where(as_mask(b, chosen), dense, target)
+    of_rows = _mask_of_rows(b.context, mask, target)
+    return (of_rows and _assign_rows(b, node, of_rows, _unflattened(b.context, updates))) or _assign_rows(
+        b, node, chosen, updates
+    )
+
+
+def _assign_rows(b: Builder, write: ir.Node, mask: ir.Value, updates: ir.Value) -> ir.Value | None:
+    """The mask has the shape of the target's first axes, or of all of them."""
+    (target,) = required_inputs(write, 1)
+    row_axes = list(range(rank_of(mask) or 0, rank_of(target) or 0))
+    if rank_of(updates) != 1 + len(row_axes) or (rows := _on_all_rows(b, write, mask, updates)) is None:
+        return None
+    flags = b.Unsqueeze(as_mask(b, mask), row_axes) if row_axes else as_mask(b, mask)
+    return b.Where(flags, b.Reshape(rows, b.Shape(target), allowzero=1), target)
 
 
 def _on_all_rows(b: Builder, write: ir.Node, mask: ir.Value, updates: ir.Value) -> ir.Value | None:
     """The updates as if the mask had selected everything. They are of use only where it did select."""
     behind = set(upstream_of(updates, ("NonZero",)))
     selections = {v for v in behind if (nonzero := _nonzero_behind(v)) and _selects_as(nonzero, mask)}
-    redone, nodes = set(selections), []
+    counts = {value for value in behind if _counts(b.context, value, mask)}
+    seeds = selections | counts
+    redone, nodes = set(seeds), []
     for node in write.graph or ():
-        is_needed = not behind.isdisjoint(node.outputs) and selections.isdisjoint(node.outputs)
+        is_needed = not behind.isdisjoint(node.outputs) and seeds.isdisjoint(node.outputs)
         if is_needed and not redone.isdisjoint(node.inputs):
             redone.update(node.outputs)
             nodes.append(node)
-    if not is_row_wise(b.context, nodes, selections, updates):
+    if not is_row_wise(b.context, nodes, selections, counts, updates):
         return None
     # What was not selected may not be there to read, so those rows read the first place instead.
     flags = b.Reshape(as_mask(b, mask), [-1])
@@ -81,10 +95,12 @@ def _on_all_rows(b: Builder, write: ir.Node, mask: ir.Value, updates: ir.Value) 
     new: dict[ir.Value | None, ir.Value] = dict.fromkeys(
         selections, b.Transpose(coordinates(b, places, mask))
     )
+    for count in counts:
+        new[count] = b.cast(b.Reshape(b.size(flags, 0), [1] * (rank_of(count) or 0)), count.dtype)
     for node in nodes:
         inputs = [new.get(value, value) for value in node.inputs]
-        if node.op_type in ("Gather", "GatherElements") and node.inputs[1] in new:
-            inputs[1] = _in_range(b, node, *filter(None, inputs))
+        if node.op_type in ("Gather", "GatherElements", "ScatterElements") and node.inputs[1] in new:
+            inputs[1] = _in_range(b, node, *filter(None, inputs[:2]))
         for old, value in zip(node.outputs, b.again(node, *inputs), strict=True):
             new[old] = value
             if value.shape is None and old.shape is not None:
@@ -96,6 +112,40 @@ def _selects_as(nonzero: ir.Node, mask: ir.Value) -> bool:
     (own,) = required_inputs(nonzero, 1)
     expand = made_by(own, "Expand")
     return own is mask or (expand is not None and expand.inputs[0] is mask and _same_shape(own, mask))
+
+
+def _counts(context: Context, value: ir.Value, mask: ir.Value) -> bool:
+    """Whether it is the sum of the mask, which is how PyTorch's newer exporter finds the number of rows."""
+    total = made_by(value, "ReduceSum")
+    cast = total and made_by(total.inputs[0], "Cast")
+    if not cast or static_shape(value) not in ((), (1,)) or value.dtype != ir.DataType.INT64:
+        return False
+    (flags,) = required_inputs(cast, 1)
+    return (
+        rank_of(flags) == 1
+        and mask.dtype == ir.DataType.BOOL
+        and mask in (flags, _unflattened(context, flags))
+    )
+
+
+def _mask_of_rows(context: Context, mask: ir.Value, tensor: ir.Value) -> ir.Value | None:
+    """PyTorch assigns to whole rows by spreading their mask over the elements."""
+    found = _expanded_to(mask, tensor)
+    if rank_of(found) != rank_of(tensor):
+        return None
+    while unsqueeze := made_by(found, "Unsqueeze"):
+        rank, axes = rank_of(found) or 0, context.constant(unsqueeze.inputs[1])
+        if axes is None or not (rank and axes.size) or min(axes % rank) != rank - axes.size:
+            break
+        (found,) = required_inputs(unsqueeze, 1)
+    return found if found and rank_of(found) and _leads(found, tensor) else None
+
+
+def _unflattened(context: Context, value: ir.Value) -> ir.Value:
+    flatten = made_by(value, "Reshape")
+    if flatten is None or (sizes := context.constant(flatten.inputs[1])) is None or sizes.tolist() != [-1]:
+        return value
+    return required_inputs(flatten, 1)[0]
 
 
 def _in_range(b: Builder, gather: ir.Node, data: ir.Value, index: ir.Value) -> ir.Value:
@@ -140,8 +190,13 @@ def _expanded_to(mask: ir.Value, tensor: ir.Value) -> ir.Value | None:
     """The mask behind `Expand(mask, Shape(tensor))`."""
     if (expand := made_by(mask, "Expand")) is None:
         return None
-    measure = made_by(input_at(expand, 1), "Shape")
-    return expand.inputs[0] if measure and not measure.attributes and measure.inputs[0] is tensor else None
+    return expand.inputs[0] if _measured(input_at(expand, 1)) is tensor else None
+
+
+def _measured(shape: ir.Value | None) -> ir.Value | None:
+    """The tensor whose whole shape this is."""
+    node = made_by(shape, "Shape")
+    return node.inputs[0] if node and not attribute(node, "start") and "end" not in node.attributes else None
 
 
 def _mask_behind(mask: ir.Value, tensor: ir.Value) -> ir.Value:
@@ -174,10 +229,11 @@ def _shaped_by(value: ir.Value) -> list[ir.Value]:
         return [source for source in node.inputs if source is not None and rank_of(source) != 0]
     if node := made_by(value, "ScatterND"):
         return required_inputs(node, 1)
-    if node := made_by(value, "ConstantOfShape", "Expand"):
-        measure = made_by(node.inputs[-1], "Shape")
-        if measure and not measure.attributes:
-            return [*required_inputs(node, len(node.inputs) - 1), *required_inputs(measure, 1)]
+    if (node := made_by(value, "ConstantOfShape", "Expand")) and (like := _measured(node.inputs[-1])):
+        return [
+            like,
+            *(source for source in required_inputs(node, len(node.inputs) - 1) if rank_of(source) != 0),
+        ]
     return []
 
 

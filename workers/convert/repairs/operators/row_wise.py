@@ -4,7 +4,7 @@ It may not mix rows, nor let their number or order into its results. PyTorch wri
 as a scatter whose addresses count the rows, so sizes and row numbers are followed to where they are used.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from enum import Enum, auto
 
 import numpy as np
@@ -51,10 +51,18 @@ class _MixesRowsError(Exception):
 
 
 def is_row_wise(
-    context: Context, nodes: Sequence[ir.Node], selections: Container[ir.Value], result: ir.Value
+    context: Context,
+    nodes: Sequence[ir.Node],
+    selections: Container[ir.Value],
+    counts: Iterable[ir.Value],
+    result: ir.Value,
 ) -> bool:
-    """`nodes` lead, in order, from the `selections`, which hold the rows' coordinates, to the `result`."""
+    """`nodes` lead, in order, from the `selections`, which hold the rows' coordinates, to the `result`.
+
+    `counts` hold the number of rows.
+    """
     walk = _Walk(context, selections)
+    walk.kinds |= dict.fromkeys(counts, (True,))
     try:
         for node in nodes:
             walk.kinds |= dict.fromkeys(node.outputs, walk.kind_from(node))
@@ -150,7 +158,7 @@ class _Walk:
             case "ScatterND" if kinds[1] is Rows.ADDRESSES:
                 _require({first, kinds[2]} <= {Rows.ALIKE, Rows.DATA})
                 return Rows.DATA
-            case "Concat" | "GatherElements" if all(kinds):
+            case "Concat" | "GatherElements" | "ScatterElements" if all(kinds):
                 axis = attribute(node, "axis", 0) % rank
                 _require(axis > 0)
                 is_address = first is Rows.NUMBERS and set(kinds[1:]) == {Rows.ALIKE}
