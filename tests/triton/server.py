@@ -13,6 +13,7 @@ import numpy as np
 import tritonclient.grpc as grpc_client
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
 
+from tests.support.fleet import until
 from tests.support.servers import HOST, Server
 
 PACKAGES = Path(importlib.util.find_spec("pytriton").origin).parents[1]
@@ -60,9 +61,14 @@ class Triton(Server):
             )
         return [answer.get(timeout=60) for answer in answers]
 
-    def calls(self, name):
-        """How often Triton has called the model."""
-        return self.client.get_inference_statistics(name).model_stats[0].execution_count
+    def calls(self, name, rows):
+        """How many calls of the model this many rows took. Triton counts them only after it has answered."""
+
+        def counted():
+            [found] = self.client.get_inference_statistics(name).model_stats
+            return found.inference_count == rows and found.execution_count
+
+        return until(counted, 10)
 
     def _command(self):
         return [

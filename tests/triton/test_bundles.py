@@ -65,7 +65,7 @@ def test_a_ragged_batch_is_joined_by_shape(triton, export, telltale):
     answers = triton.infer_at_once(name, feeds)
     for outputs, feed in zip(answers, feeds, strict=True):
         assert_answers(outputs, feed)
-    assert ([outputs["rows"].item() for outputs in answers], triton.calls(name)) == ([3, 1, 3, 3], 1)
+    assert ([outputs["rows"].item() for outputs in answers], triton.calls(name, 4)) == ([3, 1, 3, 3], 1)
 
 
 def test_scalars_odd_names_and_an_input_that_is_an_output(triton, export, farm, tmp_path, kind):

@@ -55,7 +55,7 @@ def test_requests_of_different_lengths_are_batched(triton, export, padded, check
     feeds = [text_feed(1, length, seed) for seed, length in enumerate(natural_lengths(64, most=LONGEST))]
     for outputs, feed in zip(triton.infer_at_once(name, feeds), feeds, strict=True):
         check(outputs["y"], feed)
-    assert triton.calls(name) == 16
+    assert triton.calls(name, 64) == 16
 
 
 def test_tensors_in_cuda_shared_memory(triton, export, padded, check):
