@@ -1,7 +1,6 @@
 """Hold what was built to the original model: the engines on a GPU, or else their graphs on the CPU."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from farm.errors import FarmError
 from farm.records.profile import Profile
