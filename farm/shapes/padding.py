@@ -1,12 +1,13 @@
 """Profiles for requests that are padded: exact ones to pad to, and ranges that hold every shape as it is."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 
 import numpy as np
 
 from farm.errors import InputError
-from farm.records.shape_request import ShapeRequest
+from farm.records.shape_request import ENOUGH_TRAFFIC, ShapeRequest
 from farm.shapes.auto import covering_ranges, ranges_within_bounds
 from farm.shapes.costs import Costs
 from farm.shapes.headroom import furthest
@@ -63,9 +64,9 @@ def plan_padded(
                 f"give at least {len(ranges) + 1}",
             )
         traffic = {p: n for p, n in demand.traffic.items() if any(box.holds(p) for box in ranges)}
-        steps = choose_steps(
-            space, traffic or _made_up(space, ranges, dimensions), dimensions, most - len(ranges), costs
-        )
+        if not traffic or (demand.given and sum(traffic.values()) < ENOUGH_TRAFFIC):
+            traffic = Counter(traffic) + Counter(_made_up(space, ranges, dimensions))
+        steps = choose_steps(space, traffic, dimensions, most - len(ranges), costs)
     exact = [Box(point, point, point) for point in sorted(steps, key=space.volume)]
     return exact + [box for box in ranges if box not in exact]
 

@@ -54,6 +54,12 @@ def test_dim_gives_the_bounds_and_the_traffic_the_rest(cli):
     assert cli("shapes", "plan", *bounded, "--pad", "auto").json["profiles"][-1]["ids"] == wide
 
 
+def test_a_few_samples_do_not_pass_for_traffic(cli):
+    np.savez("sample.npz", **text_feed(1, 9))
+    flags = "--dim seq=1:40 --samples sample.npz --pad seq --max-profiles 3 --json"
+    assert cli("shapes", "plan", "m.onnx", *flags.split()).json["padding"]["seq"]["sizes"][-1] == 40
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
