@@ -41,6 +41,7 @@ class Settings(Record):
     target: str | None = None
     plugins: PathList = ()
     frontends_dir: AbsolutePath | None = None
+    torch_python: str | None = None  # an interpreter to use in the place of the torch front end's own
     concurrency: int | None = Field(default=None, ge=1, le=1024)
     memory: Size | None = None
     blob_cache: Size = 20 << 30

@@ -10,10 +10,9 @@ import typer
 from farm.cli import options
 from farm.cli.job_views import plan_rows, show_rows
 from farm.cli.output import print_error, print_json, say
-from farm.cli.submit import request_options
+from farm.cli.submit import request_options, tell
 from farm.errors import InputError
-from farm.host.digests import FileMemory
-from farm.models.source import LocalModel, read_model
+from farm.models.source import LocalModel
 from farm.records.request import Request
 from farm.records.results import Failure
 from farm.records.shape_request import Observation
@@ -41,6 +40,10 @@ def check(
     headroom: options.Headroom = None,
     targets: options.Targets = None,
     signature: options.SignatureName = None,
+    task: options.Task = None,
+    part: options.Part = None,
+    preprocessor: options.Preprocessor = None,
+    column: options.Column = None,
     precision: options.Precision = None,
     outputs: options.Outputs = None,
     freeze: options.Freeze = None,
@@ -58,39 +61,44 @@ def check(
     previews = []
     for request in requests:
         with tempfile.TemporaryDirectory(prefix="farm-") as folder:
-            previews.append(_preview(settings, request, Path(folder), shares_flags=len(set(models)) > 1))
-        if not as_json:
-            _show(previews[-1], is_first=len(previews) == 1)
+            preparer = Preparer(settings, Path(folder), read_shape_set, tell)
+            parts = preparer.split(request)
+            for one in parts:
+                shares_flags = len(set(models)) > 1 or len(parts) > 1
+                previews.append(_preview(settings, preparer, one, Path(folder), shares_flags=shares_flags))
+                if not as_json:
+                    _show(previews[-1], is_first=len(previews) == 1)
     if as_json:
         print_json(previews)
     if not all(found.ok for found in previews):
         raise typer.Exit(1)
 
 
-def _preview(settings: Settings, request: Request, folder: Path, *, shares_flags: bool) -> "Preview":
+def _preview(
+    settings: Settings, preparer: Preparer, request: Request, folder: Path, *, shares_flags: bool
+) -> "Preview":
     from farm.workers.preview import Preview, local_task, preview
 
     errors: list[Failure] = []
     warnings: list[str] = []
     samples: tuple[Path, ...] = ()
     try:
-        prepared = Preparer(settings, folder, read_shape_set).prepare(
-            request, ignore_unknown_names=shares_flags
-        )
+        prepared = preparer.prepare(request, ignore_unknown_names=shares_flags)
         spec, path, samples = prepared.spec, prepared.model.path, prepared.samples
         warnings += prepared.warnings
     except InputError as error:
         if error.code != "no-shapes":
             raise
         errors.append(Failure.of(error))
-        model = read_model(request.model, FileMemory.of(settings), request.signature)
+        model = preparer.read_model(request)
         path = model.path
         spec = _without_shapes(request, model, Target.parse(request.target or settings.target or "rtx"))
     asked = spec.target
     if spec.parsed_target.flavour == "trt" and not _has_tensorrt(settings):
         spec = spec.model_copy(update={"target": "rtx"})
         warnings.append(f"{asked} cannot be built here, so the model was checked for rtx, which lacks more")
-    start = Preview(model=request.model, target=asked, warnings=tuple(warnings), errors=tuple(errors))
+    model_name = f"{request.model} ({request.part})" if request.part else request.model
+    start = Preview(model=model_name, target=asked, warnings=tuple(warnings), errors=tuple(errors))
     return preview(local_task(spec, path, samples, folder, settings), start, has_shapes=not errors)
 
 
@@ -133,7 +141,7 @@ def _rows(found: "Preview") -> Iterator[tuple[str, str]]:
             bound = bindings.get((role, tensor.name))
             change = f" (in the engine: {bound.engine_name} {bound.engine_dtype})" if bound else ""
             yield role, f"{tensor.name} {tensor.dtype} {tensor.describe_shape()}{change}"
-    yield from plan_rows(found.profiles, found.repairs)
+    yield from plan_rows(found.profiles, found.repairs, inputs=found.inputs)
     if found.ok:
         yield (
             "tried",

@@ -11,14 +11,16 @@ from farm.frontends.catalog import FRONTENDS
 from farm.frontends.environments import Environment, environments
 from farm.settings import Settings
 
-app = typer.Typer(no_args_is_help=True, help="Install what converts TensorFlow and Paddle models.")
+app = typer.Typer(no_args_is_help=True, help="Install what converts PyTorch, TensorFlow and Paddle models.")
 
 
 @app.command()
 def install(
     names: Annotated[
         list[str],
-        typer.Argument(metavar="NAME...", help="tensorflow or paddle.", autocompletion=lambda: [*FRONTENDS]),
+        typer.Argument(
+            metavar="NAME...", help="torch, tensorflow or paddle.", autocompletion=lambda: [*FRONTENDS]
+        ),
     ],
     python: Annotated[
         str | None, typer.Option(metavar="PATH", help="A Python 3.11 or 3.12; the farm's own by default.")
@@ -29,14 +31,14 @@ def install(
     wanted = dict.fromkeys(word for name in names for word in name.lower().replace(",", " ").split())
     for name in wanted:
         if name not in FRONTENDS:
-            hint = f"{did_you_mean(name, FRONTENDS)}the front ends are {' and '.join(FRONTENDS)}"
+            hint = f"{did_you_mean(name, FRONTENDS)}the front ends are {', '.join(FRONTENDS)}"
             raise InputError(f"there is no front end {name}", hint)
     settings = Settings.load()
     for name in wanted:
         environment = Environment(settings.frontends_folder, FRONTENDS[name])
         if not environment.install(python, force=force, tell=say):
             say(f"{name} is installed already")
-        elif settings.is_embedded:
+        elif settings.is_embedded or not environment.frontend.on_workers:
             say(f"{name} is installed", style="green")
         else:
             say(f"{name} is installed; restart this machine's workers to have them use it", style="green")

@@ -10,6 +10,7 @@ from farm.records.manifest import ENGINE_FILE, MANIFEST_FILE
 from farm.records.profile import Profile, describe
 from farm.records.reports import AttemptReport, BatchSummary, JobReport, JobStatus
 from farm.records.results import Repair, Verification
+from farm.records.signature import TensorSpec
 from farm.units import counted, format_duration, format_size
 
 
@@ -100,10 +101,13 @@ def show_rows(rows: Iterable[tuple[str, str]]) -> None:
 
 
 def plan_rows(
-    profiles: Sequence[Profile], repairs: Sequence[Repair], cures: Sequence[Repair] = ()
+    profiles: Sequence[Profile],
+    repairs: Sequence[Repair],
+    cures: Sequence[Repair] = (),
+    inputs: Sequence[TensorSpec] = (),
 ) -> Iterator[tuple[str, str]]:
     for index, profile in enumerate(profiles):
-        yield f"profile {index}", describe(profile)
+        yield f"profile {index}", describe(profile, inputs)
     for repair in repairs:
         times = f" ({repair.count} times)" if repair.count > 1 else ""
         yield "cure" if repair in cures else "repair", repair.description + times
@@ -137,7 +141,7 @@ def _show(report: JobReport, rows: Iterator[tuple[str, str]]) -> None:
 
 
 def _result_rows(report: JobReport) -> Iterator[tuple[str, str]]:
-    yield from plan_rows(report.profiles, report.repairs, report.cures)
+    yield from plan_rows(report.profiles, report.repairs, report.cures, report.inputs)
     for artifact in report.artifacts:
         if artifact.name == ENGINE_FILE and report.toolchain:
             flavour = "TensorRT-RTX" if report.toolchain.flavour == "rtx" else "TensorRT"

@@ -40,10 +40,17 @@ JobRefs = Annotated[
 ]
 Output = Annotated[Path | None, typer.Option("-o", "--output", metavar="DIR", help="Write the files here.")]
 
-MODEL_HELP = "An .onnx file, a SavedModel, a Paddle inference model, or hf://OWNER/REPO/PATH."
+MODEL_HELP = "An .onnx or .pt2 file, hf://OWNER/REPO[/PATH], or a transformers, SavedModel or Paddle folder."
 SignatureName = Annotated[
     str | None, _option("Engine", "NAME", "Of a SavedModel; serving_default by default.", "--signature")
 ]
+
+Task = Annotated[str | None, _option("Repository", "TASK", "The head to build; the config's own.", "--task")]
+Part = Annotated[str | None, _option("Repository", "PART", "encoder or decoder; both by default.", "--part")]
+Preprocessor = Annotated[
+    str | None, _option("Repository", "REPO", "Whose tokenizer or preprocessor to use.", "--preprocessor")
+]
+Column = Annotated[str | None, _option("Repository", "NAME[,NAME]", "The samples' text or pair.", "--column")]
 
 Texts = list[str] | None
 Dims = Annotated[Texts, _texts("Shapes", "NAME=MIN:OPT:MAX", "A dimension, by name or as input.0.", "--dim")]
@@ -52,7 +59,8 @@ OptShapes = Annotated[Texts, _bound("opt")]
 MaxShapes = Annotated[Texts, _bound("max")]
 Shapes = Annotated[Texts, _texts("Shapes", "SHAPES", "An exact profile.", "--shapes")]
 Samples = Annotated[
-    list[Path] | None, _texts("Shapes", "PATH", "Real inputs, or a log of shapes.", "--samples")
+    list[Path] | None,
+    _texts("Shapes", "PATH", "Real inputs, texts, images, WAV files or a shape log.", "--samples"),
 ]
 ShapeSet = Annotated[str | None, _option("Shapes", "NAME", "Plan from a stored shape set.", "--shape-set")]
 Strategy = Annotated[

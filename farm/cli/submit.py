@@ -33,6 +33,10 @@ def submit(
     headroom: options.Headroom = None,
     targets: options.Targets = None,
     signature: options.SignatureName = None,
+    task: options.Task = None,
+    part: options.Part = None,
+    preprocessor: options.Preprocessor = None,
+    column: options.Column = None,
     precision: options.Precision = None,
     outputs: options.Outputs = None,
     freeze: options.Freeze = None,
@@ -63,12 +67,12 @@ def submit(
         )
     entries = _entries(models or [], file, targets, request_options(context))
     backend = Backend(Settings.load())
-    with Submission(backend, entries, is_dry_run=dry_run) as submission:
+    with Submission(backend, entries, is_dry_run=dry_run, tell=tell) as submission:
         warn(dict.fromkeys(text for prepared in submission.requests for text in prepared.warnings))
         if dry_run:
             _show_dry_run(backend, submission, as_json)
             return
-        if file or len(entries) > 1:
+        if file or len(submission.requests) > 1:
             submission.start_batch()
         with interruptible(backend, submission.job_ids, submission.batch_id, as_json):
             job_ids = submission.queue()
@@ -76,6 +80,10 @@ def submit(
             show_queued(backend, job_ids, submission.batch_id, as_json)
         else:
             follow(backend, job_ids, submission.batch_id, output, as_json)
+
+
+def tell(text: str) -> None:
+    say(text, stderr=True)
 
 
 def request_options(context: typer.Context) -> dict[str, Any]:

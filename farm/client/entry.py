@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Unpack, get_args
 from farm.client.backend import Backend
 from farm.client.batch import Batch
 from farm.client.job import Job
-from farm.client.options import BatchRequest, SubmitOptions
+from farm.client.options import BatchRequest, Model, SubmitOptions
 from farm.db import queries, registry
 from farm.db.database import Database
 from farm.errors import InputError
@@ -42,12 +42,12 @@ class Farm:
         )
         self._backend = Backend(self.settings)
 
-    def submit(self, model: str | os.PathLike[str], **options: Unpack[SubmitOptions]) -> Job:
-        """Queue a build, or find it in the cache."""
+    def submit(self, model: Model, **options: Unpack[SubmitOptions]) -> Job:
+        """Queue a build, or find it in the cache. A PyTorch module is exported first, in this process."""
         from farm.client.submission import Submission
         from farm.records.request import Entry
 
-        with Submission(self._backend, [Entry({"model": model, **options})]) as submission:
+        with Submission(self._backend, [Entry({"model": model, **options})], is_one_job=True) as submission:
             return Job(self._backend, submission.queue()[0])
 
     def submit_batch(self, requests: Iterable[BatchRequest] | str | os.PathLike[str]) -> Batch:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -49,6 +49,7 @@ def fetch_files(
     with on_os_error(f"cannot write to {folder}", hint):
         lacking = {path: blob for path, blob in paths.items() if not memory.holds(path, blob)}
         outdated = _outdated(backend, report, folder, memory) if folder / MANIFEST_FILE in lacking else []
+        _spare_own_files(report, folder, lacking)
         for parent in {path.parent for path in paths}:
             drop_abandoned(parent)
         with ExitStack() as written:  # no file is replaced until all have arrived whole
@@ -98,12 +99,37 @@ def _reproducer_files(report: JobReport) -> dict[str, Blob]:
     raise JobFailedError(f"job {report.id} has no reproducer: {why}", hint, code="no-reproducer")
 
 
+def _spare_own_files(report: JobReport, folder: Path, lacking: Collection[Path]) -> None:
+    """A tokenizer's files have common names, such as config.json. Only an earlier fetch's are replaced."""
+    fetched = {artifact.name for artifact in _earlier_files(folder)}
+    for artifact in report.artifacts:
+        path = folder / artifact.name
+        if (
+            artifact.kind == "preprocessor"
+            and artifact.name not in fetched
+            and path in lacking
+            and path.exists()
+        ):
+            raise InputError(
+                f"{path} is not the farm's, and the model's {artifact.name} would replace it",
+                f"move it, or use another folder: farm fetch {report.id} -o DIR",
+            )
+
+
+def _earlier_files(folder: Path) -> Sequence[Artifact]:
+    try:
+        return Manifest.read(folder / MANIFEST_FILE).artifacts
+    except InputError:
+        return ()
+
+
 def _outdated(backend: Backend, report: JobReport, folder: Path, memory: FileMemory) -> list[Path]:
     """An earlier job's engine files that this one will not replace, unless the user has changed them."""
+    # Beside weights, a tokenizer's files are the model's own.
+    kept = (*_ON_REQUEST, "preprocessor") if any(folder.glob("*.safetensors")) else _ON_REQUEST
     try:
-        earlier = Manifest.read(folder / MANIFEST_FILE).artifacts
-        left = {_inside(folder, a.name): a for a in earlier if a.kind not in _ON_REQUEST}
-    except (InputError, JobFailedError):
+        left = {_inside(folder, a.name): a for a in _earlier_files(folder) if a.kind not in kept}
+    except JobFailedError:
         return []
     for artifact in report.artifacts:
         left.pop(folder / artifact.name, None)

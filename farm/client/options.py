@@ -2,12 +2,27 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Protocol, TypedDict
 
 from farm.records.spec import HardwareCompatibility, Precision, VerifyMode
 
 _Texts = str | Sequence[str]
-_Sample = str | os.PathLike[str] | Mapping[str, Any]  # a path, or arrays by input name
+
+
+class _Module(Protocol):
+    """A `torch.nn.Module`."""
+
+    def named_parameters(self) -> Any: ...
+
+
+class _Tensor(Protocol):
+    @property
+    def shape(self) -> Any: ...
+
+
+Model = str | os.PathLike[str] | _Module  # an `ExportedProgram` has that method too
+# A path, or arrays by input name. A module's may also be a tensor, or a tuple of its arguments.
+_Sample = str | os.PathLike[str] | Mapping[str, Any] | _Tensor | tuple[_Tensor, ...]
 
 
 class SubmitOptions(TypedDict, total=False):
@@ -16,6 +31,10 @@ class SubmitOptions(TypedDict, total=False):
     name: str | None
     target: str | None
     signature: str | None
+    task: str | None
+    part: str | None
+    preprocessor: str | os.PathLike[str] | None
+    column: _Texts
     dims: Mapping[str, int | str | Sequence[int]] | _Texts | None
     min_shapes: _Texts
     opt_shapes: _Texts
@@ -48,4 +67,4 @@ class SubmitOptions(TypedDict, total=False):
 class BatchRequest(SubmitOptions):
     """One request of `Farm.submit_batch`."""
 
-    model: str | os.PathLike[str]
+    model: Model

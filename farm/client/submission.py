@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from farm.client.lookup import Lookup, request_key
 from farm.db import actions
 from farm.dispatch.local import POOLS_FOLDER
 from farm.errors import InputError, listed, one_error
-from farm.records.request import Entry, OptionError, Request
+from farm.records.request import Entry, OptionError
 from farm.records.shape_request import Observation
 from farm.submit.preparation import Prepared, Preparer
 
@@ -21,7 +21,17 @@ from farm.submit.preparation import Prepared, Preparer
 class Submission:
     """Entering it checks every entry, and raises one error for all that are bad."""
 
-    def __init__(self, backend: Backend, entries: Sequence[Entry], *, is_dry_run: bool = False) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        entries: Sequence[Entry],
+        *,
+        is_dry_run: bool = False,
+        is_one_job: bool = False,
+        tell: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self._is_one_job = is_one_job
+        self._tell = tell
         self._backend = backend
         self._entries = entries
         self._is_dry_run = is_dry_run
@@ -61,7 +71,7 @@ class Submission:
             job = actions.NewJob(
                 prepared.name,
                 str(prepared.target),
-                request.model,
+                prepared.source,
                 flags,
                 request.priority,
                 self.batch_id,
@@ -83,18 +93,25 @@ class Submission:
     def _check_all(self) -> None:
         if not self._entries:
             raise InputError("there is nothing to submit", "name a model, or a batch file with --file")
-        preparer = Preparer(self._backend.settings, Path(self._folder.name), self._read_shape_set)
         problems: list[tuple[str, InputError]] = []
-        for entry in self._entries:
-            try:
-                prepared = preparer.prepare(
-                    Request.of(entry.options), ignore_unknown_names=entry.shares_flags
-                )
-                self.lookup.check_route(prepared)
-                self.requests.append(prepared)
-            except InputError as error:
-                option = error.option if isinstance(error, OptionError) else ""
-                problems.append((entry.origins.get(option, entry.origin), error))
+        folder = Path(self._folder.name)
+        with Preparer(self._backend.settings, folder, self._read_shape_set, self._tell) as preparer:
+            for entry in self._entries:
+                try:
+                    requests = preparer.split(preparer.request_of(entry.options))
+                    if self._is_one_job and len(requests) > 1:
+                        raise InputError(
+                            f"{requests[0].model} makes two jobs, one for its encoder and one for its decoder",
+                            'use submit_batch([{"model": ...}]), or pass part="encoder" or part="decoder"',
+                        )
+                    shares_flags = entry.shares_flags or len(requests) > 1
+                    for request in requests:
+                        prepared = preparer.prepare(request, ignore_unknown_names=shares_flags)
+                        self.lookup.check_route(prepared)
+                        self.requests.append(prepared)
+                except InputError as error:
+                    option = error.option if isinstance(error, OptionError) else ""
+                    problems.append((entry.origins.get(option, entry.origin), error))
         if problems:
             raise one_error(problems)
         if unused := set.intersection(*(set(prepared.unused_names) for prepared in self.requests)):
@@ -125,7 +142,7 @@ class Submission:
         build = actions.NewBuild(
             prepared.spec,
             request_key(prepared.spec),
-            request.model,
+            prepared.source,
             request.priority,
             request.timeout,
             backend.settings.tries,

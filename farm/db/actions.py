@@ -160,6 +160,9 @@ def _join_or_start(database: Database, connection: Connection, wanted: NewBuild)
     build: Row[Any] = connection.execute(upsert.returning(builds.c.id, builds.c.state), row).one()
     inputs = [Artifact.of("model", name, blob) for name, blob in spec.model.files.items()]
     inputs += [Artifact.of("sample", f"{index}.npz", blob) for index, blob in enumerate(spec.samples)]
+    inputs += [Artifact.of("sample", f"answers/{index}.npz", blob) for index, blob in enumerate(spec.answers)]
+    beside = spec.origin.files if spec.origin else {}
+    inputs += [Artifact.of("sample", f"preprocessor/{name}", blob) for name, blob in beside.items()]
     blobs.attach(database, connection, build.id, inputs)
     return build
 

@@ -105,9 +105,9 @@ def environments(parent: Path) -> list[Environment]:
     return [Environment(parent, frontend) for frontend in FRONTENDS.values()]
 
 
-def missing_error(frontend: Frontend) -> InputError:
+def missing_error(frontend: Frontend, what: str = "") -> InputError:
     return InputError(
-        f"a {frontend.framework} model needs the {frontend.name} front end, which is not installed here",
+        f"{what or f'a {frontend.framework} model'} needs the {frontend.name} front end, which is not installed here",
         f"install it ({frontend.size}): {frontend.install_line}",
         code="no-worker",
     )

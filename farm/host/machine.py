@@ -44,7 +44,7 @@ def local_capabilities(settings: Settings) -> Capabilities:
     return Capabilities(
         toolchains=toolchains,
         gpus=tuple(gpu.model_copy(update={"refuses": tuple(faults)}) for gpu in gpus),
-        frontends={frontend.name: frontend.version for frontend in installed},
+        frontends={frontend.name: frontend.version for frontend in installed if frontend.on_workers},
         driver_faults=tuple(fault.message for fault in faults.values()),
     )
 

@@ -15,9 +15,9 @@ from farm.records.signature import Dimension, Signature, TensorSpec
 
 _PYTORCH_SUFFIXES = {".pt", ".pth", ".ckpt", ".bin", ".pt2", ".safetensors"}
 _PYTORCH_HINT = (
-    "export it to ONNX where its Python class is at hand (pip install onnxscript), then submit model.onnx:\n"
-    "  model.eval()\n"
-    '  torch.onnx.export(model, (example_input,), "model.onnx", dynamic_shapes=({0: "batch"},))'
+    "for a transformers or timm model, name its folder or hf://OWNER/REPO. For another, submit a .pt2 file "
+    "from torch.export.save or an ONNX file from torch.onnx.export, or pass the module itself in Python:\n"
+    "  Farm().submit(model, samples=[example_input])"
 )
 
 
@@ -107,7 +107,7 @@ def _refuse_other_kinds_of_file(path: Path) -> None:
         raise InputError(f"{path} is a folder, not a model", "name the .onnx file in it")
     if not path.is_file():
         raise InputError(
-            f"{path} does not exist", "check the path, or name a hub's file: hf://OWNER/REPO/PATH"
+            f"{path} does not exist", "check the path, or name a model on the hub: hf://OWNER/REPO"
         )
     if path.suffix.lower() in _PYTORCH_SUFFIXES:
         raise InputError(f"{path} is a PyTorch checkpoint, which the farm does not open", _PYTORCH_HINT)

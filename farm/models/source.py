@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote
 
 from farm import __version__
 from farm.errors import InputError
@@ -21,13 +20,10 @@ from farm.frontends.files import (
     model_files,
 )
 from farm.host.digests import FileMemory, start_reading
+from farm.models import hub
 from farm.records.signature import Signature
 from farm.records.spec import FrontendName
 
-_HUB = "hf://"
-# As in the hub's own URIs, a slash in a revision is written %2F, but for its special refs
-# (huggingface_hub 2.8, utils/_hf_uris.py).
-_HUB_FILE = re.compile(r"([\w.-]+/[\w.-]+)(?:@((?>refs/pr/\d+|refs/convert/[\w.-]+|[^/]+)))?/(.+)")
 _PLAIN_STEMS = ("model", "saved_model", "inference")
 _TOPIC = f"model {__version__}"
 
@@ -48,7 +44,7 @@ class LocalModel:
 def locate_model(source: str | os.PathLike[str]) -> Path:
     """The model's file on this machine. One on the Hugging Face hub is downloaded, with its data."""
     text = os.fspath(source)
-    if text.startswith(_HUB):
+    if text.startswith(hub.SCHEME):
         return _download_model(text)
     if re.match(r"\w+://", text):
         raise InputError(
@@ -126,9 +122,10 @@ def default_name(source: str | os.PathLike[str]) -> str:
     """The file's name or, where that says nothing, its repository's or folder's."""
     text = os.fspath(source)
     path = Path(text).absolute()
-    if text.startswith(_HUB):
-        repository = _split_hub_name(text)[0].partition("/")[2]
-        return repository if path.stem in _PLAIN_STEMS else f"{repository}-{path.stem}"
+    if text.startswith(hub.SCHEME):
+        owned, _, file = hub.split_name(text)
+        repository = owned.partition("/")[2]
+        return repository if not file or path.stem in _PLAIN_STEMS else f"{repository}-{path.stem}"
     if path.is_dir():  # TensorFlow Serving numbers a model's versions
         is_plain = path.name in _PLAIN_STEMS or path.name.isdecimal()
         return (path.parent.name if is_plain else "") or path.name or "model"
@@ -136,10 +133,20 @@ def default_name(source: str | os.PathLike[str]) -> str:
 
 
 def _download_model(text: str) -> Path:
-    repository, revision, file = _split_hub_name(text)
-    path = _download(repository, revision, file)
+    repository, revision, file = hub.split_name(text)
+    if not file:
+        raise InputError(
+            f"{text} does not name a file on the hub",
+            "write hf://OWNER/REPO/PATH, as in hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx",
+        )
+    if file.lower().endswith(".pt2"):
+        raise InputError(
+            f"{text} can run code when it is loaded, and the farm never runs a repository's code",
+            "if you trust it, download it and submit the file",
+        )
+    path = hub.download(repository, revision, file)
     for location in _files_beside(path, repository, revision, Path(file).parent):
-        _download(repository, revision, (Path(file).parent / location).as_posix())
+        hub.download(repository, revision, (Path(file).parent / location).as_posix())
     return path
 
 
@@ -147,42 +154,9 @@ def _files_beside(path: Path, repository: str, revision: str | None, folder: Pat
     if path.suffix in PADDLE_SUFFIXES:
         return [path.stem + PARAMETERS_SUFFIX] if describe("paddle", path, None).needs_weights else []
     if path.name == SAVED_MODEL_FILE:
-        from huggingface_hub import list_repo_files
-
-        with _downloading("the list of files", repository):
-            files = map(Path, list_repo_files(repository, revision=revision))
+        files = map(Path, hub.list_files(repository, revision))
         inside = (file.relative_to(folder) for file in files if file.is_relative_to(folder))
         return [file.as_posix() for file in inside if file.parts[0] in ("variables", "assets")]
     from farm.models.onnx_file import external_locations, open_model
 
     return [] if find_entry(path) else external_locations(path, open_model(path))
-
-
-def _split_hub_name(text: str) -> tuple[str, str | None, str]:
-    match = _HUB_FILE.fullmatch(text.removeprefix(_HUB))
-    if not match or ".." in match[3].split("/"):
-        raise InputError(
-            f"{text} does not name a file on the hub",
-            "write hf://OWNER/REPO/PATH, as in hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx",
-        )
-    return match[1], match[2] and unquote(match[2]), match[3]
-
-
-def _download(repository: str, revision: str | None, file: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    with _downloading(file, repository):
-        return Path(hf_hub_download(repository, file, revision=revision))
-
-
-@contextmanager
-def _downloading(what: str, repository: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # its errors, and its HTTP library's, have no common root
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"cannot download {what} from {repository}: {cause}",
-            "check the name and your connection; a private or gated repository needs HF_TOKEN, "
-            "and a slash in a branch's name is written %2F",
-        ) from None

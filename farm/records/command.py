@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from farm.records.manifest import Manifest
 from farm.records.profile import profile_flags
 from farm.records.reports import JobReport
-from farm.records.spec import BuilderOptions, BuildSpec, GraphOptions, StoredModel, VerifyOptions
+from farm.records.spec import BuilderOptions, BuildSpec, GraphOptions, Origin, StoredModel, VerifyOptions
 
 _PLANNING_FLAGS = {"--strategy", "--max-profiles", "--headroom"}
 
 
 def submit_line(manifest: Manifest, target: str | None = None) -> str:
     """The line that builds a fetched engine again, for another target if one is given."""
-    options = model_flags(manifest.model) + option_flags(manifest.graph, manifest.builder)
+    options = model_flags(manifest.model, manifest.origin) + option_flags(manifest.graph, manifest.builder)
     return join_line(
         manifest.source, target or manifest.target, [*profile_flags(manifest.profiles), *options]
     )
@@ -23,7 +23,7 @@ def repeat_line(report: JobReport, spec: BuildSpec, shape_flags: Sequence[str]) 
     """The line that repeats a job. Samples that were passed in memory give way to their profiles."""
     if not set(shape_flags[::2]) - _PLANNING_FLAGS:
         shape_flags = profile_flags(report.profiles)
-    options = model_flags(spec.model) + option_flags(spec.graph, spec.builder, spec.verify)
+    options = model_flags(spec.model, spec.origin) + option_flags(spec.graph, spec.builder, spec.verify)
     return join_line(report.source, report.target, [*shape_flags, *options, "--name", report.name])
 
 
@@ -32,8 +32,12 @@ def join_line(source: str, target: str, flags: Sequence[str]) -> str:
     return shlex.join(["farm", "submit", model, "--target", target, *flags])
 
 
-def model_flags(model: StoredModel) -> list[str]:
-    return ["--signature", model.signature] if model.signature else []
+def model_flags(model: StoredModel, origin: Origin | None = None) -> list[str]:
+    chosen = {"signature": model.signature}
+    if origin:
+        chosen |= origin.model_dump(include={"task", "part", "preprocessor"})
+        chosen["column"] = ",".join(origin.columns)
+    return [word for name, value in chosen.items() if value for word in (f"--{name}", value)]
 
 
 def option_flags(

@@ -9,7 +9,7 @@ from pydantic import ValidationError, model_validator
 
 from farm.errors import InputError
 from farm.records.results import Artifact, BuildResult, Toolchain
-from farm.records.spec import Blob, BuilderOptions, GraphOptions, StoredModel
+from farm.records.spec import Blob, BuilderOptions, GraphOptions, Origin, StoredModel
 
 FORMAT_VERSION = 1
 # A reader of format 1 would ignore `specialize`, and run the kernels that were found to be wrong.
@@ -44,6 +44,7 @@ class Manifest(BuildResult):
     source: str  # the model as the user named it
     model_sha256: str  # of the file or, with external data, of the list of files and their digests
     model: StoredModel
+    origin: Origin | None = None
     graph: GraphOptions = GraphOptions()
     builder: BuilderOptions = BuilderOptions()
     artifacts: tuple[Artifact, ...] = ()

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 from farm.records.base import Record
+from farm.records.signature import TensorSpec
 
 CORNERS = ("min", "opt", "max")
+_MOST_INPUTS_SPELT_OUT = 4
 
 
 class Bounds(Record):
@@ -68,8 +70,39 @@ def is_exact(profile: Profile) -> bool:
     return all(bounds.is_exact for bounds in profile.values())
 
 
-def describe(profile: Profile) -> str:
-    """One line, such as `ids [1..16, 1..256] (opt 4x128), size values [8, 8]`."""
+def describe(profile: Profile, inputs: Sequence[TensorSpec] = ()) -> str:
+    """One line, such as `ids [1..16, 1..256] (opt 4x128), size values [8, 8]`.
+
+    A KV cache has dozens of inputs and only a few dimensions, so such a profile is given by dimension.
+    """
+    if len(profile) > _MOST_INPUTS_SPELT_OUT:
+        return _by_dimension(profile, inputs)
+    return _by_input(profile)
+
+
+def _by_dimension(profile: Profile, inputs: Sequence[TensorSpec]) -> str:
+    """As in `batch 1, past 0..256 (opt 128)`. Inputs whose axes have no names go by their common bounds."""
+    shapes = {tensor.name: tensor.shape for tensor in inputs}
+    named: dict[str, tuple[int, int, int]] = {}
+    others: dict[Bounds, list[str]] = {}
+    for name, bounds in profile.items():
+        shape = shapes.get(name) if bounds.kind == "shape" else None
+        axes = zip(shape or (), zip(bounds.min, bounds.opt, bounds.max, strict=True), strict=False)
+        dynamic = [(size, span) for size, span in axes if not isinstance(size, int)]
+        if shape and all(isinstance(size, str) and named.get(size, span) == span for size, span in dynamic):
+            named |= {str(size): span for size, span in dynamic}
+        else:
+            others.setdefault(bounds, []).append(name)
+    parts = [
+        f"{name} {low}" if low == high else f"{name} {low}..{high} (opt {opt})"
+        for name, (low, opt, high) in named.items()
+    ]
+    for bounds, (first, *rest) in others.items():
+        parts.append(_by_input({f"{first} and {len(rest)} more" if rest else first: bounds}))
+    return ", ".join(parts)
+
+
+def _by_input(profile: Profile) -> str:
     parts = []
     for name, bounds in profile.items():
         axes = zip(bounds.min, bounds.max, strict=True)

@@ -34,6 +34,10 @@ def _several(value: Any) -> Any:
     return (value,) if isinstance(value, str | os.PathLike | Mapping) else value
 
 
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _word(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -67,12 +71,14 @@ Word = BeforeValidator(_word)
 class Request(Record):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    model: Annotated[
-        str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
-    ]
+    model: Annotated[str, BeforeValidator(_path)]
     name: str | None = Field(default=None, min_length=1, max_length=200, pattern=r"^[^\x00]*$")
     target: str | None = None
     signature: str | None = None  # of a SavedModel
+    task: Annotated[str | None, Word] = None  # of a repository
+    part: Annotated[str | None, Word] = None  # of an encoder-decoder
+    preprocessor: Annotated[str | None, BeforeValidator(_path)] = None
+    column: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
 
     dims: Any = None
     min_shapes: Texts = ()
@@ -149,7 +155,7 @@ class Request(Record):
         if isinstance(dims, Mapping):
             spans = {n: span if isinstance(span, tuple | list) else (span,) for n, span in dims.items()}
             dims = [f"{name}={':'.join(map(str, span))}" for name, span in spans.items()]
-        files = [sample for sample in self.samples if not isinstance(sample, Mapping)]
+        files = [sample for sample in self.samples if isinstance(sample, str | os.PathLike)]
         given = {"dim": dims, "samples": files}
         for field in ("min_shapes", "opt_shapes", "max_shapes", "shapes"):
             given[field] = getattr(self, field)
@@ -186,7 +192,7 @@ def _plain(problem: Mapping[str, Any]) -> OptionError:
         nearest = "" if option == "output" else did_you_mean(option, Request.model_fields)  # not `outputs`
         return OptionError(option, f"there is no option {option}", nearest + known)
     if problem["type"] == "missing":
-        return OptionError(option, "no model is named", "give an .onnx file, or hf://OWNER/REPO/PATH")
+        return OptionError(option, "no model is named", "give an .onnx file, or hf://OWNER/REPO")
     if problem["type"] == "value_error":
         return OptionError(option, f"{option}: {problem['ctx']['error']}", hint)
     if option == "precision" and str(problem["input"]) in ("int8", "fp8", "int4"):

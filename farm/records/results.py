@@ -103,7 +103,7 @@ class Verification(Record):
 
 
 class Artifact(Blob):
-    kind: str  # "engine", "manifest", "onnx", "part", "runtime-cache" or "reproducer"
+    kind: str  # "engine", "manifest", "onnx", "part", "preprocessor", "runtime-cache" or "reproducer"
     name: str  # the file's name when it is fetched
 
     @classmethod

@@ -35,6 +35,18 @@ class StoredModel(Record):
         return sum(blob.bytes for blob in self.files.values())
 
 
+class Origin(Record):
+    """What the torch front end did on the machine that submitted: an export, or preprocessing alone."""
+
+    exporter: str | None = None  # its versions
+    commit: str | None = None  # of the repository on the hub
+    task: str | None = None
+    part: str | None = None  # of an encoder-decoder
+    preprocessor: str | None = None  # where it was named apart from the model
+    columns: tuple[str, ...] = ()  # of the samples' text, where they were named
+    files: dict[str, Blob] = {}  # the tokenizer's or preprocessor's, which go beside the engine
+
+
 class GraphOptions(Record):
     """What the converter is to do to the graph."""
 
@@ -71,6 +83,9 @@ class BuildSpec(Record):
     graph: GraphOptions = GraphOptions()
     builder: BuilderOptions = BuilderOptions()
     verify: VerifyOptions = VerifyOptions()
+    origin: Origin | None = None
+    answers: tuple[Blob, ...] = ()  # PyTorch's outputs for each sample, as .npz files by name
+    answer_notes: tuple[str, ...] = ()
 
     @property
     def parsed_target(self) -> Target:

@@ -33,7 +33,7 @@ class ShapeFlags:
         self._axes: dict[tuple[str, int], Range] = {}
         self._values: dict[str, Bounds] = {}
         self._used: set[object] = set()
-        for name, sizes in _read_dims(dims).items():
+        for name, sizes in read_dims(dims).items():
             self._add_dim(name, sizes)
         self._given = [self._bounds(group) for group in _by_profile(texts)]
 
@@ -195,7 +195,7 @@ class ShapeFlags:
         return ranges
 
 
-def _read_dims(dims: Dims | None) -> dict[str, Range]:
+def read_dims(dims: Dims | None) -> dict[str, Range]:
     if isinstance(dims, Mapping):
         return {name: parse_range(name, sizes) for name, sizes in dims.items()}
     ranges: dict[str, Range] = {}

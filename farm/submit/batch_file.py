@@ -81,6 +81,8 @@ class _BatchFile:
         options: dict[str, Any] = {key: value.plain() for key, value in written.items()}
         if options.get("samples"):
             options["samples"] = [self._beside(sample) for sample in _as_list(options["samples"])]
+        if isinstance(source := options.get("preprocessor"), str) and "://" not in source:
+            options["preprocessor"] = self._beside(source)
         if isinstance(frozen := options.get("freeze"), dict):
             options["freeze"] = [f"{name}={value}".replace("'", "") for name, value in frozen.items()]
         options |= self._flags

@@ -1,23 +1,27 @@
 """From a request to a build spec, with every check that needs no worker."""
 
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from farm.errors import InputError, did_you_mean, on_os_error
 from farm.host.digests import FileMemory, hash_file
 from farm.host.machine import local_capabilities
+from farm.models.repository import PARTS
 from farm.models.source import LocalModel, default_name, read_model
 from farm.records.request import Request
 from farm.records.shape_request import Observation
 from farm.records.signature import Signature
-from farm.records.spec import Blob, BuildSpec, StoredModel
+from farm.records.spec import Blob, BuildSpec, Origin, StoredModel
 from farm.records.targets import Target
 from farm.settings import Settings
 from farm.shapes.collect import Collected, collect_shapes
+from farm.submit.exports import Export, Exporter
+from farm.submit.live_modules import is_live
+from farm.submit.raw_samples import with_raw_samples
 
 _SHAPE_OPTIONS = (
     "dims",
@@ -32,7 +36,12 @@ _SHAPE_OPTIONS = (
 )
 
 
-_Shapes = tuple[Collected, dict[Path, Blob]]
+@dataclass(frozen=True)
+class _Shapes:
+    collected: Collected
+    samples: dict[Path, Blob]  # those kept for verification
+    answers: tuple[Path, ...]  # PyTorch's, one for each of them
+    answer_notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -42,13 +51,28 @@ class Prepared:
     request: Request
     model: LocalModel
     target: Target
-    _shapes: Collected
-    _samples: dict[Path, Blob]  # those kept for verification
+    source: str  # the model as the user named it, with a repository's commit
+    _found: _Shapes
+    _origin: Origin | None
+    _beside: Mapping[str, Path]  # the preprocessor's files
     _hash: Callable[[Path], Blob]
 
     @property
+    def _shapes(self) -> Collected:
+        return self._found.collected
+
+    @property
+    def _samples(self) -> dict[Path, Blob]:
+        return self._found.samples
+
+    @property
+    def answers(self) -> tuple[Path, ...]:
+        return self._found.answers
+
+    @property
     def name(self) -> str:
-        return self.request.name or default_name(self.request.model)[:200]
+        part = f"-{self.request.part}" if self.request.part else ""
+        return self.request.name or default_name(self.request.model)[: 200 - len(part)] + part
 
     @property
     def samples(self) -> tuple[Path, ...]:
@@ -75,6 +99,7 @@ class Prepared:
         model = self.model
         files = {name: self._digest(path) for name, path in self._files.items()}
         entry = next(name for name, path in self._files.items() if path == model.path)
+        beside = {name: self._digest(path) for name, path in self._beside.items()}
         return BuildSpec(
             model=StoredModel(entry=entry, files=files, frontend=model.frontend, signature=model.chosen),
             signature=self._shapes.signature,
@@ -84,11 +109,15 @@ class Prepared:
             graph=self.request.graph_options(),
             builder=self.request.builder_options(self.target),
             verify=self.request.verify_options(),
+            origin=self._origin and self._origin.model_copy(update={"files": beside}),
+            answers=tuple(map(self._digest, self.answers)),
+            answer_notes=self._found.answer_notes,
         )
 
     @property
     def uploads(self) -> dict[Path, Blob]:
-        return {path: self.spec.model.files[name] for name, path in self._files.items()} | self._samples
+        files = {path: self.spec.model.files[name] for name, path in self._files.items()}
+        return files | self._samples | {p: self._digest(p) for p in (*self.answers, *self._beside.values())}
 
     @cached_property
     def _files(self) -> dict[str, Path]:
@@ -107,7 +136,11 @@ class Preparer:
     """Prepares requests, and reads a model or its samples once however many of them share it."""
 
     def __init__(
-        self, settings: Settings, folder: Path, read_shape_set: Callable[[str], Sequence[Observation]]
+        self,
+        settings: Settings,
+        folder: Path,
+        read_shape_set: Callable[[str], Sequence[Observation]],
+        tell: Callable[[str], None] = lambda _: None,
     ) -> None:
         self._settings = settings
         self._folder = folder  # for the samples that are kept
@@ -119,16 +152,50 @@ class Preparer:
             lambda source, signature, force: read_model(source, memories[force], signature)
         )
         self._shapes: dict[str, _Shapes] = {}
+        self._exporter = Exporter(settings, folder, tell)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """The front end's process holds a model, and would otherwise last as long as this one."""
+        self._exporter.close()
+
+    def request_of(self, options: Mapping[str, Any]) -> Request:
+        """The options may hold a live PyTorch model, which the request then knows by a name."""
+        return Request.of(self._exporter.adopt(options) if is_live(options.get("model")) else options)
+
+    def split(self, request: Request) -> list[Request]:
+        """A request for each engine that the model needs."""
+        if request.part or not self._exporter.is_in_parts(request):
+            return [request]
+        name = request.name and request.name[:190]
+        return [request.model_copy(update={"part": p, "name": name and f"{name}-{p}"}) for p in PARTS]
+
+    def read_model(self, request: Request) -> LocalModel:
+        """A PyTorch model is exported first."""
+        export = self._exporter.export(request)
+        return self._read_model(export.path if export else request.model, request.signature, request.force)
 
     def prepare(self, request: Request, *, ignore_unknown_names: bool = False) -> Prepared:
         target = Target.parse(request.target) if request.target else self._default_target
         request.graph_options()
         request.builder_options(target)
         request.verify_options()
-        model = self._read_model(request.model, request.signature, request.force)
+        model, export = self.read_model(request), self._exporter.export(request)
         _check_frozen_names(request, model.signature)
-        shapes, samples = self._collect(request, model, ignore_unknown_names)
-        return Prepared(request, model, target, shapes, samples, self._hashers[request.force])
+        shapes = self._collect(request, model, export, ignore_unknown_names)
+        preprocessor = self._exporter.preprocessor(request)
+        return Prepared(
+            request,
+            model,
+            target,
+            export.source if export else request.model,
+            shapes,
+            self._exporter.origin(request),
+            preprocessor.preprocessor_files if preprocessor else {},
+            self._hashers[request.force],
+        )
 
     @cached_property
     def _default_target(self) -> Target:
@@ -139,22 +206,30 @@ class Preparer:
         )
         return next(native, Target("rtx"))
 
-    def _collect(self, request: Request, model: LocalModel, ignore_unknown: bool) -> _Shapes:
+    def _collect(
+        self, request: Request, model: LocalModel, export: Export | None, ignore_unknown: bool
+    ) -> _Shapes:
         options: dict[str, Any] = {name: getattr(request, name) for name in _SHAPE_OPTIONS}
         samples = [id(sample) if hasattr(sample, "keys") else sample for sample in request.samples]
         given = options | {"samples": samples}
-        key = repr((request.model, model.chosen, given, request.shape_set, sorted(request.freeze)))
+        given |= {"preprocessor": request.preprocessor, "column": request.column}
+        key = repr((model.path, model.chosen, given, request.shape_set, sorted(request.freeze.items())))
         if key not in self._shapes:
+            raw = with_raw_samples(request, model.signature, self._exporter)
+            stored = self._read_shape_set(request.shape_set) if request.shape_set else ()
             collected = collect_shapes(
                 model.signature,
-                observations=self._read_shape_set(request.shape_set) if request.shape_set else (),
+                observations=(*stored, *raw.traffic),
                 frozen=tuple(request.freeze),
                 ignore_unknown=ignore_unknown,
-                **options,
+                **options | raw.options,
             )
             with on_os_error(f"cannot write the samples to {self._folder}", "make room, or set TMPDIR"):
                 kept = collected.write_kept(Path(tempfile.mkdtemp(dir=self._folder))) if samples else []
-            self._shapes[key] = collected, {path: hash_file(path) for path in kept}
+            digests = {path: hash_file(path) for path in kept}
+            answers, notes = self._exporter.answers(export, digests, request) if export else ((), ())
+            collected = replace(collected, warnings=raw.warnings + collected.warnings)
+            self._shapes[key] = _Shapes(collected, digests, answers, notes)
         return self._shapes[key]
 
 

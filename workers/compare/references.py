@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from farm.errors import InputError
-from farm.host.digests import FileMemory
-from farm.models.source import read_model
+from farm.models.repository import is_repository
 from farm.records.request import Request
 from farm.records.shape_request import Observation
 from farm.records.spec import BuildSpec, StoredModel
@@ -43,19 +42,25 @@ def open_reference(
         edits = {"outputs": manifest.graph.outputs, "freeze": manifest.graph.freeze}
         signature = manifest.model.signature if Path(request.model).suffix != ".onnx" else None
         request = request.model_copy(update=edits | {"signature": request.signature or signature})
+        if (origin := manifest.origin) and is_repository(request.model):
+            request = request.model_copy(update={"task": origin.task, "part": origin.part})
+    preparer = Preparer(settings, scratch, read_shape_set)
+    answers: tuple[Path, ...] = ()
     try:
-        prepared = Preparer(settings, scratch, read_shape_set).prepare(request)
+        prepared = preparer.prepare(request)
+        answers = prepared.answers
         spec, path, samples, notes = prepared.spec, prepared.model.path, prepared.samples, prepared.warnings
     except InputError as error:
         if error.code != "no-shapes" or not given.is_engine:  # an engine brings its own shapes
             raise
-        model = read_model(request.model, FileMemory.of(settings), request.signature)
+        model = preparer.read_model(request)
         stored = StoredModel(entry=model.path.name, files={}, frontend=model.frontend, signature=model.chosen)
         spec = BuildSpec(model=stored, signature=model.signature, target="rtx", graph=request.graph_options())
         path, samples, notes = model.path, (), ()
     spec = spec.model_copy(update={"verify": request.verify_options()})
+    task = local_task(spec, path, samples, scratch, settings)
     pipeline = Pipeline(
-        STAGES, replace(local_task(spec, path, samples, scratch, settings), spec=spec), Host()
+        STAGES, replace(task, spec=spec, answers=answers, answer_notes=spec.answer_notes), Host()
     )
     pipeline.run(before=CONVERT)
     task = pipeline[BuildTask]

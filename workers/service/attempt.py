@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -155,7 +156,9 @@ class Attempt:
             Environment(worker.settings.frontends_folder, FRONTENDS[frontend]).python if frontend else None
         )
         toolchain = self._group.capabilities.toolchain_for(Route.of(spec))
-        return BuildTask(spec, model, tuple(samples), self._out, plugins, python, toolchain=toolchain)
+        answers = [worker.readable(b, self._folder / f"answers-{i}.npz") for i, b in enumerate(spec.answers)]
+        task = BuildTask(spec, model, tuple(samples), self._out, plugins, python, toolchain=toolchain)
+        return replace(task, answers=tuple(answers), answer_notes=spec.answer_notes)
 
     def _upload(self, spec: BuildSpec, result: BuildResult) -> list[Artifact]:
         earlier = self._reuse.earlier
@@ -173,6 +176,8 @@ class Attempt:
             Artifact.of(k, n, hash_file(self._out / n)) for n, k in made.items() if (self._out / n).exists()
         ]
         files |= {artifact.name: artifact for artifact in (*new, *self._reuse.converted)}
+        beside = spec.origin.files if spec.origin else {}
+        files |= {name: Artifact.of("preprocessor", name, blob) for name, blob in beside.items()}
         model = spec.model
         Manifest(
             **dict(result),
@@ -180,6 +185,7 @@ class Attempt:
             source=self._claim.source,
             model_sha256=model.files[model.entry].sha256 if len(model.files) == 1 else digest_of(model),
             model=model,
+            origin=spec.origin,
             graph=spec.graph,
             builder=spec.builder,
             artifacts=tuple(files.values()),
