@@ -33,6 +33,7 @@ _SHAPE_OPTIONS = (
     "strategy",
     "max_profiles",
     "headroom",
+    "pad",
 )
 
 
