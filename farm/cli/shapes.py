@@ -15,6 +15,7 @@ from farm.errors import InputError, on_os_error
 from farm.records.padding import Padding, describe_padding
 from farm.records.profile import Profile, describe, describe_inputs, is_exact
 from farm.records.shape_request import Observation, check_set_name
+from farm.records.signature import TensorSpec
 from farm.units import counted, format_percent
 
 if TYPE_CHECKING:
@@ -57,6 +58,10 @@ def plan_command(
     freeze: options.Freeze = None,
     as_json: options.Json = False,
     pad: options.Pad = None,
+    task: options.Task = None,
+    part: options.Part = None,
+    preprocessor: options.Preprocessor = None,
+    column: options.Column = None,
 ) -> None:
     """Show the profiles that a submit would build, each with its share of the traffic."""
     given = {name: value for name, value in locals().items() if name != "as_json"}
@@ -77,7 +82,7 @@ def plan_command(
         )
         return
     warn(plan.warnings)
-    _show_profiles(plan.profiles, plan.padding, found)
+    _show_profiles(plan.profiles, plan.padding, found, inputs)
     if found.requests:
         say(f"{_amount(traffic)}: {_summary(found)}")
 
@@ -243,7 +248,7 @@ def coverage_command(
         plan = {"profiles": report.profiles, "padding": report.padding}
         print_json({"job": job.id, **plan, **found.to_json(), "command": command})
     else:
-        _show_profiles(report.profiles, report.padding, found)
+        _show_profiles(report.profiles, report.padding, found, report.inputs)
         say(f"{_amount(traffic)}: {_summary(found)}")
     if command and not as_json:
         say("\nthe commonest misses:")
@@ -317,7 +322,9 @@ def _share(text: str) -> float:
     return round(number / 100, 12) if number > 1 or "%" in text else number
 
 
-def _show_profiles(profiles: Sequence[Profile], padding: Padding, found: "Coverage") -> None:
+def _show_profiles(
+    profiles: Sequence[Profile], padding: Padding, found: "Coverage", inputs: Sequence[TensorSpec]
+) -> None:
     if not profiles:
         say("the model is static, and needs no profile")
         return
@@ -326,7 +333,7 @@ def _show_profiles(profiles: Sequence[Profile], padding: Padding, found: "Covera
             index,
             "exact" if is_exact(profile) else "range",
             format_percent(share) if found.requests else "-",
-            describe(profile),
+            describe(profile, inputs),
         )
         for index, (profile, share) in enumerate(zip(profiles, found.shares, strict=True))
     ]

@@ -101,7 +101,7 @@ class Submission:
                     requests = preparer.split(preparer.request_of(entry.options))
                     if self._is_one_job and len(requests) > 1:
                         raise InputError(
-                            f"{requests[0].model} makes two jobs, one for its encoder and one for its decoder",
+                            f"{requests[0].model} makes two jobs: its encoder and its decoder",
                             'use submit_batch([{"model": ...}]), or pass part="encoder" or part="decoder"',
                         )
                     shares_flags = entry.shares_flags or len(requests) > 1

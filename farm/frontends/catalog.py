@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-# Raise it with every change to the packages, or to farm.workers.frontends, that gives another ONNX model.
+# Raise it with every change to the packages, to farm.workers.frontends or to farm.frontends.pytorch that
+# gives another ONNX model or other samples.
 _REVISION = 1
 
 
@@ -99,7 +100,7 @@ _PADDLE = Frontend(
     ),
 )
 
-# `kernels` is left out on purpose: transformers would fetch code from the hub with it. Nothing needs `triton`.
+# `kernels` is left out, since transformers would fetch code from the hub with it. Nothing needs `triton`.
 # PyTorch's wheel does not import without NVIDIA's libraries, though the front end uses only the CPU.
 TORCH = Frontend(
     name="torch",

@@ -106,8 +106,9 @@ def environments(parent: Path) -> list[Environment]:
 
 
 def missing_error(frontend: Frontend, what: str = "") -> InputError:
+    what = what or f"a {frontend.framework} model"
     return InputError(
-        f"{what or f'a {frontend.framework} model'} needs the {frontend.name} front end, which is not installed here",
+        f"{what} needs the {frontend.name} front end, which is not installed here",
         f"install it ({frontend.size}): {frontend.install_line}",
         code="no-worker",
     )

@@ -24,7 +24,8 @@ _SET = {
 _VERSIONS = """
 import importlib.metadata as m
 found = {d.name.lower(): d.version for d in reversed(list(m.distributions())) if d.name}
-print(", ".join(f"{n} {found[n]}" for n in "transformers torch onnxscript timm tokenizers".split() if n in found))
+names = "transformers", "torch", "onnxscript", "timm", "tokenizers"
+print(", ".join(f"{name} {found[name]}" for name in names if name in found))
 """
 
 
@@ -35,8 +36,12 @@ class TorchProcess:
         self._log = log
         self._process: subprocess.Popen[str] | None = None
 
+    @property
+    def is_available(self) -> bool:
+        return bool(self._own) or self._environment.is_installed
+
     def require(self, what: str) -> None:
-        if not self._own and not self._environment.is_installed:
+        if not self.is_available:
             error = missing_error(TORCH, what)
             error.hint += (
                 "\nor set FARM_TORCH_PYTHON to a Python that has PyTorch, transformers and onnxscript"
@@ -107,7 +112,7 @@ class TorchProcess:
         if status == -signal.SIGKILL:
             return MachineError(
                 "the torch front end was killed, most likely for lack of memory",
-                "an export takes about four times the size of the weights in fp32: submit from a larger machine",
+                "an export holds the weights in fp32 several times over: submit from a larger machine",
                 code="killed",
             )
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"

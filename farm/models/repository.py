@@ -1,8 +1,8 @@
-"""A repository in the hub's layout, there or in a folder: its files, and what its config says that it does."""
+"""A repository in the hub's layout, there or in a folder: its files, and what its config says of it."""
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -112,8 +112,11 @@ class Repository:
         """The longest sequence that its decoder takes, the prompt included."""
         return self._positions("max_target_positions", "max_position_embeddings", "n_positions")
 
-    def check(self, task: str | None) -> None:
-        """Refuse what cannot be built, before any weights are downloaded."""
+    def check(self, task: str | None, is_built_in: Callable[["Repository"], bool]) -> None:
+        """Refuse what cannot be built, before any weights are downloaded.
+
+        Many repositories still carry the code of an architecture that transformers has since taken in.
+        """
         if task is not None and task not in TASKS:
             raise InputError(
                 f"there is no task {task}", f"{did_you_mean(task, TASKS)}use {listed(TASKS, 20)}"
@@ -122,11 +125,10 @@ class Repository:
             raise InputError(
                 f"{self.source} has no modules.json that says how to pool", "use --task feature-extraction"
             )
-        if self._has_own_code:
+        if self._has_own_code and not is_built_in(self):
             raise InputError(
                 f"{self.source} needs remote code, and the farm never runs a repository's code",
-                "if you trust it, load it in Python and pass the module to Farm().submit; if transformers has "
-                "this architecture by now, submit a copy of the folder with no auto_map in its config.json",
+                "if you trust it, load it in Python and pass the module to Farm().submit",
             )
         if not any(re.fullmatch(r"model[\w-]*\.safetensors", name) for name in self.names):
             raise _no_weights(self.source, self.names)
@@ -138,7 +140,6 @@ class Repository:
 
     @property
     def _has_own_code(self) -> bool:
-        """Even where transformers has a class for its `model_type`, that need not be the same model."""
         classes = self.config.get("auto_map")
         return isinstance(classes, dict) and any(name.startswith("AutoModel") for name in classes)
 
@@ -225,7 +226,7 @@ def _no_weights(source: str, names: Iterable[str]) -> InputError:
         return InputError(message, instead or "name a model's file in it, as hf://OWNER/REPO/PATH")
     if pickles := [name for name in names if name.endswith(_PICKLES) and "model" in name]:
         return InputError(
-            f"{source} has only pickled weights ({listed(pickles, 2)}), which can run code when they are loaded",
+            f"{source} has only pickled weights ({listed(pickles, 2)}), which can run code when loaded",
             instead
             or "name a revision that has safetensors, as in hf://OWNER/REPO@refs/pr/1; or, if you trust it, "
             "load it in Python, call save_pretrained(FOLDER), and submit that folder",

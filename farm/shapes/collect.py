@@ -9,7 +9,14 @@ from farm.errors import FarmError, InputError, did_you_mean, listed
 from farm.records.profile import Profile, first_fit
 from farm.records.shape_request import AUTO, Observation, ShapeRequest
 from farm.records.signature import Signature, TensorSpec
-from farm.shapes.dimensions import dynamic_axes, has_static_sizes, missing_shapes_error, name_of, needs_shape
+from farm.shapes.dimensions import (
+    dynamic_axes,
+    has_static_sizes,
+    missing_shapes_error,
+    name_of,
+    needs_shape,
+    static_shape,
+)
 from farm.shapes.flags import Dims, ShapeFlags
 from farm.shapes.inputs import ModelInputs
 from farm.shapes.matching import DataSample, Matcher, Tally, require_sizes
@@ -27,6 +34,17 @@ class Collected:
     kept: tuple[DataSample, ...] = ()
     unused: tuple[str, ...] = ()  # names that this model lacks, with `ignore_unknown`
     warnings: tuple[str, ...] = ()  # about the files; the planner gives its own about the shapes
+
+    @property
+    def usual_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of a request that the engine will take: the first profile's opt, or the commonest seen."""
+        if self.request.profiles:
+            profile = self.request.profiles[0]
+            shapes = {name: bounds.opt for name, bounds in profile.items() if bounds.kind == "shape"}
+        else:
+            seen = max(self.request.observations, key=lambda row: row.count, default=None)
+            shapes = dict(seen.shapes) if seen else {}
+        return {t.name: static_shape(t) or shapes.get(t.name, ()) for t in self.signature.inputs}
 
     def write_kept(self, folder: Path) -> list[Path]:
         """Write the samples kept for verification as .npz files by input name, in the model's types."""

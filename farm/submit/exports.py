@@ -5,6 +5,7 @@ Workers get only the ONNX and the answers, so none of them needs PyTorch or load
 
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,7 @@ from farm.host.digests import FileMemory
 from farm.models.repository import PARTS, Repository, is_repository, open_repository
 from farm.models.source import read_model
 from farm.records.base import digest_of
+from farm.records.profile import Sizes
 from farm.records.request import Request
 from farm.records.signature import Signature
 from farm.records.spec import Blob, Origin
@@ -37,6 +39,11 @@ class Export:
     @property
     def key(self) -> str:
         return self.path.parent.name
+
+    @property
+    def kind(self) -> str:
+        """The front end's module for it."""
+        return "repositories" if self.repository else "programs"
 
     @property
     def generates(self) -> bool:
@@ -112,6 +119,20 @@ class Exporter:
             notes.insert(0, "the reference for the samples is PyTorch's own output")
         return tuple(paths), tuple(notes)
 
+    def made_up(self, export: Export, shapes: Sizes, request: Request) -> list[Path]:
+        """A sample in these shapes, so that the exporter is checked even where the user gave no data."""
+        if isinstance(export.model, LiveModel):
+            folder = Path(tempfile.mkdtemp(dir=self._scratch))
+            export.model.make_up(shapes, str(folder))
+        else:
+            arguments = {"model": export.model, "shapes": shapes}
+            folder, _ = self.cache.get(
+                digest_of("made up", export.key, shapes),
+                lambda folder: self.process.call(f"{export.kind}.make_up", **arguments, folder=str(folder)),
+                anew=request.force,
+            )
+        return list(folder.glob("*.npz"))
+
     def digests(self, files: Mapping[str, Path], request: Request) -> dict[str, str]:
         memory, found = FileMemory.of(self._settings, anew=request.force), {}
         for name, path in files.items():
@@ -119,12 +140,30 @@ class Exporter:
                 found[name] = memory.digest(path).sha256
         return found
 
+    def folder_of(self, files: Mapping[str, Path]) -> str:
+        """Links to these files alone, so that the front end reads nothing that a key leaves out."""
+        folder = self._scratch / digest_of({name: str(path) for name, path in files.items()})
+        with on_os_error(f"cannot write to {folder}", "make room, or set TMPDIR"):
+            folder.mkdir(exist_ok=True)
+            for name, path in files.items():
+                (folder / name).parent.mkdir(exist_ok=True)
+                with suppress(FileExistsError):
+                    (folder / name).symlink_to(path)
+        return str(folder)
+
     def _repository(self, request: Request) -> Repository | None:
         if request.model in self._live or not is_repository(request.model):
             return None
         repository = self._open(request.model)
-        repository.check(request.task)
+        repository.check(request.task, self._is_built_in)
         return repository
+
+    def _is_built_in(self, repository: Repository) -> bool:
+        if not self.process.is_available:
+            return False
+        names = {"model_type": repository.config.get("model_type"), "architecture": repository.architecture}
+        key = digest_of("built in", self.process.version, names)
+        return bool(self.cache.get(key, lambda _: self.process.call("loading.is_built_in", **names))[1])
 
     def _from_repository(self, request: Request, repository: Repository) -> Export:
         task, part = request.task or repository.task, request.part
@@ -140,7 +179,10 @@ class Exporter:
             "architecture": repository.architecture if task == repository.task else None,
         }
         files = [self.digests(f, request) for f in (repository.model_files, preprocessor.preprocessor_files)]
-        model = choices | {"folder": str(repository.folder), "preprocessor": str(preprocessor.folder)}
+        model = choices | {
+            "folder": self.folder_of(repository.model_files),
+            "preprocessor": self.folder_of(preprocessor.preprocessor_files),
+        }
         what = f"the {part} of {request.model}" if part else request.model
         path = self._exported("repositories", model, [files, choices], f"{what} for {task}", request)
         origin = Origin(exporter=self.process.version, commit=repository.commit, task=task, part=part)
@@ -173,10 +215,9 @@ class Exporter:
         if isinstance(export.model, LiveModel):
             folder = tempfile.mkdtemp(dir=self._scratch)
             return Path(folder), export.model.answer(str(sample), request.freeze, folder)
-        function = f"{'repositories' if export.repository else 'programs'}.answer"
         arguments = {"model": export.model, "sample": str(sample), "frozen": request.freeze}
         return self.cache.get(
             digest_of("answer", export.key, blob, request.freeze),
-            lambda folder: self.process.call(function, **arguments, folder=str(folder)),
+            lambda folder: self.process.call(f"{export.kind}.answer", **arguments, folder=str(folder)),
             anew=request.force,
         )

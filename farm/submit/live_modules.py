@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from farm.errors import InputError
+from farm.records.profile import Sizes
 from farm.shapes.flags import read_dims
 
 
@@ -45,6 +46,11 @@ class LiveModel:
                 f"{self.name} cannot be exported without an example of its inputs",
                 'pass tensors, as in samples=[{"x": torch.randn(4, 3)}]',
             )
+
+    def make_up(self, shapes: Sizes, folder: str) -> None:
+        from farm.frontends.pytorch.arrays import write_like
+
+        write_like(self._model.example, shapes, folder)
 
     def answer(self, sample: str, frozen: Mapping[str, str], folder: str) -> str | None:
         from farm.frontends.pytorch.arrays import write_answers

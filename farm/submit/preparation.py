@@ -21,7 +21,7 @@ from farm.settings import Settings
 from farm.shapes.collect import Collected, collect_shapes
 from farm.submit.exports import Export, Exporter
 from farm.submit.live_modules import is_live
-from farm.submit.raw_samples import with_raw_samples
+from farm.submit.raw_samples import preprocessor_hint, with_raw_samples
 
 _SHAPE_OPTIONS = (
     "dims",
@@ -218,15 +218,22 @@ class Preparer:
         if key not in self._shapes:
             raw = with_raw_samples(request, model.signature, self._exporter)
             stored = self._read_shape_set(request.shape_set) if request.shape_set else ()
-            collected = collect_shapes(
-                model.signature,
-                observations=(*stored, *raw.traffic),
-                frozen=tuple(request.freeze),
-                ignore_unknown=ignore_unknown,
-                **options | raw.options,
-            )
+            try:
+                collected = collect_shapes(
+                    model.signature,
+                    observations=(*stored, *raw.traffic),
+                    frozen=tuple(request.freeze),
+                    ignore_unknown=ignore_unknown,
+                    **options | raw.options,
+                )
+            except InputError as error:
+                if not self._exporter.preprocessor(request):
+                    error.hint += preprocessor_hint(request, model.signature)
+                raise
             with on_os_error(f"cannot write the samples to {self._folder}", "make room, or set TMPDIR"):
                 kept = collected.write_kept(Path(tempfile.mkdtemp(dir=self._folder))) if samples else []
+            if export and not kept:
+                kept = self._exporter.made_up(export, collected.usual_shapes, request)
             digests = {path: hash_file(path) for path in kept}
             answers, notes = self._exporter.answers(export, digests, request) if export else ((), ())
             collected = replace(collected, warnings=raw.warnings + collected.warnings)

@@ -1,11 +1,13 @@
 """Put texts, images and audio through a preprocessor, which leaves ordinary samples and traffic."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from farm.errors import InputError
+from farm.models import hub
 from farm.models.repository import Repository
 from farm.records.base import digest_of
 from farm.records.profile import CORNERS, format_corner
@@ -74,6 +76,17 @@ def with_raw_samples(request: Request, signature: Signature, exporter: Exporter)
     return Preprocessed(options, generation.traffic(), tuple(made.warnings))
 
 
+def preprocessor_hint(request: Request, signature: Signature) -> str:
+    """For samples that were refused, if they may be texts, images or audio that lack a preprocessor."""
+    model, repository = ModelInputs(signature, request.freeze), "hf://OWNER/REPO"
+    if request.model.startswith(hub.SCHEME):
+        repository = hub.SCHEME + hub.split_name(request.model)[0]
+    with suppress(InputError):
+        for raw in filter(None, (read_raw(sample, model) for sample in request.samples)):
+            return f"\nto use {raw.kind} as samples, add --preprocessor {repository}"
+    return ""
+
+
 def _preprocess(
     samples: Iterable[RawSamples],
     inputs: Sequence[TensorSpec],
@@ -99,8 +112,8 @@ def _preprocess(
         if overlong := reply["overlong"]:
             index, length = next(iter(overlong.items()))
             made.warnings.append(
-                f"{raw.place(int(index))} has {length:,} tokens, and the model takes {reply['most_tokens']:,}, "
-                f"so it is cut to that length{_so_are(overlong)}"
+                f"{raw.place(int(index))} has {length:,} tokens, and the model takes "
+                f"{reply['most_tokens']:,}, so it is cut to that length{_so_are(overlong)}"
             )
     return made
 
@@ -125,7 +138,7 @@ def _call(
 
     def make(folder: Path) -> Any:
         exporter.tell(f"preprocessing {counted(len(raw.items), 'sample')}")
-        paths = {"preprocessor": str(preprocessor.folder), "folder": str(folder)}
+        paths = {"preprocessor": exporter.folder_of(preprocessor.preprocessor_files), "folder": str(folder)}
         return exporter.process.call("preprocessing.preprocess", items=raw.items, **arguments, **paths)
 
     key = digest_of("samples", exporter.process.version, own, content, arguments)

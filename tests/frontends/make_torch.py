@@ -13,8 +13,33 @@ from safetensors.torch import save_file
 from scipy.io import wavfile
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-WORDS = "the a cat dog bird sat ran flew on under over mat tree house red small old and then slept".split()
-PROMPTS = ["the cat sat", "a small red bird flew over the old house and then slept", "the dog ran under a tree"]
+WORDS = [
+    "the",
+    "a",
+    "cat",
+    "dog",
+    "bird",
+    "sat",
+    "ran",
+    "flew",
+    "on",
+    "under",
+    "over",
+    "mat",
+    "tree",
+    "house",
+    "red",
+    "small",
+    "old",
+    "and",
+    "then",
+    "slept",
+]
+PROMPTS = [
+    "the cat sat",
+    "a small red bird flew over the old house and then slept",
+    "the dog ran under a tree",
+]
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
 TOKENS = {"vocab_size": 64, "pad_token_id": 0, "eos_token_id": 1}
 
@@ -86,7 +111,9 @@ def t5(folder):
 
 
 def whisper(folder):
-    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in (("layers", 1), ("ffn_dim", 32))}
+    sizes = {
+        f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in (("layers", 1), ("ffn_dim", 32))
+    }
     sizes |= {"d_model": 24, "max_source_positions": 50, "bos_token_id": 1, "decoder_start_token_id": 2}
     tf.WhisperForConditionalGeneration(tf.WhisperConfig(**sizes, **TOKENS)).save_pretrained(folder)
     tf.WhisperFeatureExtractor(chunk_length=1).save_pretrained(folder)
@@ -110,7 +137,9 @@ class Scorer(torch.nn.Module):
 def program(folder):
     batch = {0: torch.export.Dim("rows")}
     example = (torch.randn(4, 6), torch.randn(4, 1))
-    torch.export.save(torch.export.export(Scorer(), example, dynamic_shapes=(batch, batch)), folder / "scorer.pt2")
+    torch.export.save(
+        torch.export.export(Scorer(), example, dynamic_shapes=(batch, batch)), folder / "scorer.pt2"
+    )
     for rows in (1, 5):
         np.savez(folder / f"{rows}.npz", x=torch.randn(rows, 6), scale=torch.randn(rows, 1))
 

@@ -177,7 +177,7 @@ class Attempt:
         ]
         files |= {artifact.name: artifact for artifact in (*new, *self._reuse.converted)}
         beside = spec.origin.files if spec.origin else {}
-        files |= {name: Artifact.of("preprocessor", name, blob) for name, blob in beside.items()}
+        files = {name: Artifact.of("preprocessor", name, blob) for name, blob in beside.items()} | files
         model = spec.model
         Manifest(
             **dict(result),

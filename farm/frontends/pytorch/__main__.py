@@ -1,4 +1,4 @@
-"""Answer the farm's calls, each a line of JSON, until it closes the pipe. A model stays loaded between them."""
+"""Answer the farm's calls, each a line of JSON, until it closes the pipe. A model stays loaded."""
 
 import importlib
 import importlib.util

@@ -1,8 +1,9 @@
 """Samples and answers, between .npz files and tensors."""
 
 import json
+import math
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from farm.frontends.pytorch.failures import cause_of
 
 ANSWERS_FILE = "answers.npz"
+_MOST_ELEMENTS = 1 << 25
 
 
 def write_arrays(arrays: Mapping[str, Any], path: Path) -> None:
@@ -32,6 +34,17 @@ def read_tensors(path: str | Path) -> dict[str, Any]:
 
     with np.load(path, allow_pickle=False) as file:
         return {name: torch.from_numpy(array) for name, array in file.items()}
+
+
+def write_like(example: Mapping[str, Any], shapes: Mapping[str, Sequence[int]], folder: str) -> None:
+    """A sample in these shapes, which repeats the example along each axis. Writes none if that cannot be."""
+    arrays = {name: as_array(example[name]) for name in shapes if name in example}
+    is_alike = all(array.size and array.ndim == len(shapes[name]) for name, array in arrays.items())
+    if is_alike and len(arrays) == len(shapes) and sum(map(math.prod, shapes.values())) <= _MOST_ELEMENTS:
+        for name, shape in shapes.items():
+            for axis, size in enumerate(shape):
+                arrays[name] = arrays[name].take(np.arange(size), axis, mode="wrap")
+        write_arrays(arrays, Path(folder) / "sample.npz")
 
 
 def write_answers(

@@ -174,6 +174,6 @@ def _cache(inputs: Tensors, prefix: str) -> Any:
 def _no_cache(model: Any) -> ModelError:
     return ModelError(
         f"{type(model).__name__} does not keep its state in a plain cache of keys and values",
-        "build it without a cache with --task feature-extraction, or export it yourself and submit the ONNX file",
+        "use --task feature-extraction, which needs no cache, or export it yourself and submit the ONNX file",
         code="frontend",
     )

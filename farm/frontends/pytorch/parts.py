@@ -1,4 +1,4 @@
-"""A part of a transformers model as a function from named tensors to named tensors, which is what ONNX holds."""
+"""A part of a transformers model as ONNX holds it: a function from named tensors to named tensors."""
 
 import inspect
 from collections.abc import Mapping, Sequence

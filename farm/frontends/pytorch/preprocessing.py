@@ -111,7 +111,7 @@ def _tokenizer(folder: Path) -> Any:
     except Exception as error:  # `tokenizers` raises the root class itself
         raise InputError(
             f"the tokenizer cannot be loaded: {cause_of(error)}",
-            "name a repository that has a tokenizer.json with --preprocessor, or pass the samples as .npz files",
+            "give --preprocessor a repository that has a tokenizer.json, or pass the samples as .npz files",
         ) from error
 
 
@@ -140,7 +140,7 @@ def _fitted(arrays: Arrays, inputs: Sequence[Spec], rows: int, kind: str) -> Arr
         sizes = zip(declared or (), array.shape, strict=False)
         if declared and (len(declared) != array.ndim or any(isinstance(a, int) and a != b for a, b in sizes)):
             raise InputError(
-                f"{name} has the shape {declared}, and from {kind} the preprocessor makes {list(array.shape)}",
+                f"{name} has the shape {declared}, and the preprocessor makes {list(array.shape)}",
                 "pass samples of the kind that the model takes, or name its own --preprocessor",
             )
     return fitted

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from farm.errors import InputError, did_you_mean, listed
 from farm.frontends.pytorch import graphs
-from farm.frontends.pytorch.arrays import write_answers
+from farm.frontends.pytorch.arrays import write_answers, write_like
 from farm.frontends.pytorch.failures import cause_of, exporting
 from farm.frontends.pytorch.graphs import Axes
 
@@ -33,6 +33,8 @@ class Program:
         self._leaves = dict(_placeholders(program))
         self._inputs = {name: leaf for name, leaf in self._leaves.items() if isinstance(leaf, torch.Tensor)}
         self.names = list(self._inputs)
+        saved = zip(self._leaves, pytree.tree_leaves(program.example_inputs or ()), strict=False)
+        self.example = {name: leaf for name, leaf in saved if name in self._inputs}
 
     def run(self, feed: Tensors) -> Tensors:
         leaves = [feed[n].to(leaf.dtype) if n in self._inputs else leaf for n, leaf in self._leaves.items()]
@@ -69,6 +71,7 @@ class Module:
         self.names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._takes_any = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
         self._types: dict[str, Any] = {}
+        self.example: Tensors = {}
 
     def run(self, feed: Tensors) -> Tensors:
         inputs = {name: feed[name].to(dtype) for name, dtype in self._types.items()}
@@ -96,7 +99,7 @@ class Module:
             except Exception as error:  # the model's own code may raise anything
                 message = f"{what} does not run on a sample: {cause_of(error)}"
                 raise InputError(message, "pass inputs that it takes, with their batch axis") from error
-            example = self._widened(example, dynamic)
+            self.example = example = self._widened(example, dynamic)
             shapes = [dict.fromkeys(dynamic[name], torch.export.Dim.AUTO) for name in order]
             with exporting(what, _WAY_OUT):
                 flat = _Flat(self, self._module, order).eval()
@@ -148,6 +151,10 @@ def export(model: Mapping[str, Any], folder: str) -> None:
 
 def answer(model: Mapping[str, Any], sample: str, frozen: Mapping[str, str], folder: str) -> str | None:
     return write_answers(_load(**model).run, sample, frozen, folder)
+
+
+def make_up(model: Mapping[str, Any], shapes: Mapping[str, Sequence[int]], folder: str) -> None:
+    write_like(_load(**model).example, shapes, folder)
 
 
 @lru_cache(maxsize=1)

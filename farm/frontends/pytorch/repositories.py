@@ -1,4 +1,4 @@
-"""Export and run a transformers or timm model. None of its repository's code is run, and no pickle is loaded."""
+"""Export and run a transformers or timm model."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -6,36 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from safetensors import SafetensorError
 
-from farm.errors import InputError, listed
+from farm.errors import InputError
 from farm.frontends.pytorch import graphs, media
-from farm.frontends.pytorch.arrays import read_tensors, write_answers, write_arrays
+from farm.frontends.pytorch.arrays import read_tensors, write_answers, write_arrays, write_like
 from farm.frontends.pytorch.decoders import CrossDecoder, Decoder, Encoder, Stepping
 from farm.frontends.pytorch.embeddings import Embedder
-from farm.frontends.pytorch.failures import cause_of, exporting
+from farm.frontends.pytorch.failures import exporting
 from farm.frontends.pytorch.graphs import Axes
+from farm.frontends.pytorch.loading import AUTO_CLASSES, load
 from farm.frontends.pytorch.parts import Part, Plain, Tensors
 
-_AUTO_CLASSES = {
-    "feature-extraction": "AutoModel",
-    "sentence-embedding": "AutoModel",
-    "fill-mask": "AutoModelForMaskedLM",
-    "text-classification": "AutoModelForSequenceClassification",
-    "token-classification": "AutoModelForTokenClassification",
-    "question-answering": "AutoModelForQuestionAnswering",
-    "text-generation": "AutoModelForCausalLM",
-    "text2text-generation": "AutoModelForSeq2SeqLM",
-    "image-feature-extraction": "AutoModel",
-    "image-classification": "AutoModelForImageClassification",
-    "object-detection": "AutoModelForObjectDetection",
-    "semantic-segmentation": "AutoModelForSemanticSegmentation",
-    "depth-estimation": "AutoModelForDepthEstimation",
-    "image-to-text": "AutoModelForImageTextToText",
-    "audio-classification": "AutoModelForAudioClassification",
-    "automatic-speech-recognition": "AutoModelForCTC",
-}
 _TOWERS = {"feature-extraction": "get_text_features", "image-feature-extraction": "get_image_features"}
 _LATER_STEP = 3  # of generation, to take a sample from
 
@@ -61,6 +42,16 @@ def answer(model: Mapping[str, Any], sample: str, frozen: Mapping[str, str], fol
     return write_answers(_part(**model).run, sample, frozen, folder)
 
 
+def make_up(model: Mapping[str, Any], shapes: Mapping[str, Sequence[int]], folder: str) -> None:
+    part = _part(**model)
+    example = dict(part.example)
+    if "input_ids" in shapes:  # a worker draws its own tokens from these, so they span the vocabulary
+        words = part.config.get_text_config().vocab_size
+        random = torch.Generator().manual_seed(0)
+        example["input_ids"] = torch.randint(words, tuple(shapes["input_ids"]), generator=random)
+    write_like(example, shapes, folder)
+
+
 def steps(model: Mapping[str, Any], requests: Sequence[str], most_tokens: int | None, folder: str) -> None:
     """A decoder's inputs as it generates for each request: those of its first call, and of a later one."""
     part = _part(**model)
@@ -78,13 +69,13 @@ def steps(model: Mapping[str, Any], requests: Sequence[str], most_tokens: int | 
 
 @lru_cache(maxsize=1)
 def _part(folder: str, task: str, architecture: str | None, part: str | None, preprocessor: str) -> Part:
-    model, untrained = _load(folder, task, architecture, is_in_parts=part is not None)
+    model, untrained = load(folder, task, architecture, is_in_parts=part is not None)
     method = "forward"
     if all(hasattr(model, name) for name in _TOWERS.values()):
         if task not in _TOWERS:
             raise InputError(f"{type(model).__name__} has two towers", f"add --task {' or '.join(_TOWERS)}")
         method = _TOWERS[task]
-    elif part is None and model.config.is_encoder_decoder and _AUTO_CLASSES.get(task) == "AutoModel":
+    elif part is None and model.config.is_encoder_decoder and AUTO_CLASSES.get(task) == "AutoModel":
         model = model.get_encoder()
     with exporting(type(model).__name__, "try another --task"), torch.no_grad():
         if task == "text-generation":
@@ -98,47 +89,6 @@ def _part(folder: str, task: str, architecture: str | None, part: str | None, pr
         if task not in _TOWERS:
             left_out.append("last_hidden_state")
         return Plain(model, example, axes, method, left_out).eval()
-
-
-@lru_cache(maxsize=1)
-def _load(folder: str, task: str, architecture: str | None, *, is_in_parts: bool) -> tuple[Any, list[str]]:
-    """The model, and the weights of its pooler if the repository has none."""
-    name = _AUTO_CLASSES.get(task, "AutoModel")
-    if is_in_parts and task == "automatic-speech-recognition":
-        name = "AutoModelForSpeechSeq2Seq"
-    own = getattr(transformers, architecture, None) if architecture else None
-    is_model = isinstance(own, type) and issubclass(own, transformers.PreTrainedModel)
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        # timm writes it in two places, and transformers would pass both on.
-        (getattr(config, "model_args", None) or {}).pop("num_classes", None)
-        model, found = (own if own and is_model else getattr(transformers, name)).from_pretrained(
-            folder,
-            config=config,
-            use_safetensors=True,
-            use_kernels=False,  # they are code from the hub
-            trust_remote_code=False,
-            local_files_only=True,
-            dtype=torch.float32,
-            attn_implementation="eager",  # plain products and a softmax, which TensorRT fuses itself
-            output_loading_info=True,
-        )
-    except (ValueError, OSError, RuntimeError, SafetensorError) as error:
-        raise InputError(
-            f"transformers {transformers.__version__} cannot load the model for {task}: {cause_of(error)}",
-            "check its files, or try another --task",
-            code="frontend",
-        ) from error
-    missing = sorted(found["missing_keys"])
-    # These two are in the class whether or not the task uses them.
-    if needed := [key for key in missing if "pooler." not in key and "masked_spec_embed" not in key]:
-        is_unused = name == "AutoModel" and all(key.startswith("decoder.") for key in needed)
-        if not is_unused:
-            raise InputError(
-                f"the model has no weights for {task}, so these would be random: {listed(needed, 4)}",
-                "use a model that was trained for this task, or --task feature-extraction",
-            )
-    return model.eval(), [key for key in missing if "pooler." in key]
 
 
 def _example(model: Any, method: str, preprocessor: str) -> tuple[Tensors, dict[str, Axes]]:
