@@ -20,10 +20,10 @@ demo: $(VENV)/.installed
 test: $(VENV)/.tested servers
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-# Apart from `make test`, because it downloads TensorFlow and Paddle (2.4 GB on disk).
+# Apart from `make test`, because it downloads PyTorch, TensorFlow and Paddle (7.2 GB on disk).
 test-frontends: export FARM_FRONTENDS_DIR ?= $(CURDIR)/.tools/frontends
 test-frontends: $(VENV)/.tested
-	$(BIN)/farm frontend install tensorflow paddle
+	$(BIN)/farm frontend install torch tensorflow paddle
 	$(BIN)/pytest tests/frontends
 
 lint: $(VENV)/.tested

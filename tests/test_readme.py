@@ -47,7 +47,7 @@ def test_the_demo_and_the_commands_that_follow_it(farm, tmp_path):
 
 
 def test_the_model_from_the_hub_builds_and_is_then_cached(farm, tmp_path):
-    [command] = [block for block in blocks("README.md", "sh") if "hf://" in block]
+    [command] = [block for block in blocks("README.md", "sh") if "onnx/model.onnx" in block]
     try:
         locate_model(re.search(r"hf://\S+", command)[0])
     except InputError as error:

@@ -1,4 +1,4 @@
-"""These tests need `farm frontend install tensorflow paddle`, which `make test-frontends` runs first."""
+"""These tests need `farm frontend install torch tensorflow paddle`, which `make test-frontends` runs first."""
 
 import os
 import subprocess
@@ -11,6 +11,7 @@ from farm.frontends.environments import Environment
 from farm.settings import Settings
 
 INSTALLED = Settings.load().frontends_folder  # read before each test's settings are cleared
+OWN_TORCH = Settings.load().torch_python
 MAKERS = {
     "tensorflow": ("tensorflow", {}),
     "json": ("paddle", {}),
@@ -21,6 +22,16 @@ MAKERS = {
 @pytest.fixture(autouse=True)
 def frontends(private_home, monkeypatch):
     monkeypatch.setenv("FARM_FRONTENDS_DIR", str(INSTALLED))
+
+
+def torch_python():
+    return OWN_TORCH or Environment(INSTALLED, FRONTENDS["torch"]).require()
+
+
+@pytest.fixture
+def with_torch(private_home, monkeypatch):
+    if OWN_TORCH:
+        monkeypatch.setenv("FARM_TORCH_PYTHON", OWN_TORCH)
 
 
 @pytest.fixture

@@ -130,7 +130,7 @@ def _table_rows(path: Path, lines: Iterator[str], is_known: Callable[[str], bool
         chain(head[skipped:], lines),
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL,
-        skipinitialspace=True,
+        skipinitialspace=f"{delimiter} " in "".join(head[skipped : skipped + 1]),
         strict=True,
     )
     try:
