@@ -88,7 +88,7 @@ def _by_dimension(profile: Profile, inputs: Sequence[TensorSpec]) -> str:
     for name, bounds in profile.items():
         shape = shapes.get(name) if bounds.kind == "shape" else None
         axes = zip(shape or (), zip(bounds.min, bounds.opt, bounds.max, strict=True), strict=False)
-        dynamic = [(size, span) for size, span in axes if not isinstance(size, int)]
+        dynamic = [(size, span) for size, span in axes if not str(size).isdecimal()]
         if shape and all(isinstance(size, str) and named.get(size, span) == span for size, span in dynamic):
             named |= {str(size): span for size, span in dynamic}
         else:

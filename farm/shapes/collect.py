@@ -12,7 +12,6 @@ from farm.records.signature import Signature, TensorSpec
 from farm.shapes.dimensions import (
     dynamic_axes,
     has_static_sizes,
-    missing_shapes_error,
     name_of,
     needs_shape,
     static_shape,
@@ -23,6 +22,7 @@ from farm.shapes.matching import DataSample, Matcher, Tally, require_sizes
 from farm.shapes.planner import plan
 from farm.shapes.readers import Sample, read_sample
 from farm.shapes.strategies import MAX_PROFILES, check_profile_count, strategy_named
+from farm.shapes.suggestions import missing_shapes_error
 
 MAX_HEADROOM = 10
 
@@ -94,7 +94,7 @@ def collect_shapes(
     _require_same_inputs(model.tensors, seen)
     profiles = flags.profiles(seen) if flags else ()
     if not profiles and not seen:
-        _require_static(model.tensors)
+        _require_static(model.signature)
     if pad := _padded(model, pad, options.get("strategy")):
         options["pad"] = pad
         if max_profiles:
@@ -216,9 +216,9 @@ def _no_effect(option: str, profiles_given: bool) -> InputError:
     )
 
 
-def _require_static(tensors: Sequence[TensorSpec]) -> None:
-    if lacking := {tensor.name: dynamic_axes(tensor) for tensor in tensors if needs_shape(tensor)}:
-        raise missing_shapes_error(lacking, tensors)
+def _require_static(signature: Signature) -> None:
+    if lacking := {tensor.name: dynamic_axes(tensor) for tensor in signature.inputs if needs_shape(tensor)}:
+        raise missing_shapes_error(lacking, signature.inputs, signature.outputs)
 
 
 def _require_same_inputs(tensors: Sequence[TensorSpec], seen: Sequence[Observation]) -> None:

@@ -1,7 +1,7 @@
-"""What a model's signature says about its inputs' dimensions, and the flags that would give them."""
+"""What a model's signature says about its inputs' dimensions."""
 
 import math
-import shlex
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from farm.errors import InputError
@@ -12,9 +12,9 @@ MAX_SIZE = 2**63 - 1
 MAX_COLLECTED_VALUES = 8  # without a model to ask, any integer input this small may be a shape tensor
 MAX_SHAPE_TENSOR = 64  # TensorRT's limit, in elements
 
-_USUAL_LENGTH = "1:128:512"
 # Exporters write these for "dynamic". They do not say that two axes are equal.
 _PLACEHOLDERS = {"?", "*", "-1", "none", "null", "unk", "unknown"}
+_TERM = re.compile(r"(-?)(?:([0-9]{1,18})(?:\*|$))?(.*)", re.DOTALL)
 
 
 def name_of(dimension: Dimension) -> str | None:
@@ -26,6 +26,15 @@ def dimension_names(inputs: Iterable[TensorSpec]) -> list[str]:
     return list(dict.fromkeys(name for name in names if name))
 
 
+def terms_of(name: str) -> list[tuple[int, str]]:
+    """A name such as `2*half + 1` or `past + seq` as factors and names. A number has the name ""."""
+    terms = []
+    for term in map(str.strip, name.replace(" - ", " + -").split("+")):
+        sign, factor, rest = _TERM.fullmatch(term).groups()  # type: ignore[union-attr]
+        terms.append((int(sign + (factor or "1")), rest))
+    return terms
+
+
 def size_of(dimension: Dimension, known: Mapping[str, int]) -> int | None:
     """A dimension's size, given those of named ones. A name may be a sum, as `past_length + 1` is."""
     if isinstance(dimension, int):
@@ -33,9 +42,10 @@ def size_of(dimension: Dimension, known: Mapping[str, int]) -> int | None:
     name = name_of(dimension)
     if name is None or name in known:
         return None if name is None else known[name]
-    terms = [term.strip() for term in name.split("+")]
-    if len(terms) > 1 and all(term in known or term.isdecimal() for term in terms):
-        return sum(known[term] if term in known else int(term) for term in terms)
+    sizes, terms = {**known, "": 1}, terms_of(name)
+    if name.strip() and all(term in sizes for _, term in terms):
+        size = sum(factor * sizes[term] for factor, term in terms)
+        return size if size >= 0 else None
     return None
 
 
@@ -96,64 +106,3 @@ def rank_error(tensor: TensorSpec, sizes: Sequence[int], where: str) -> InputErr
         f"and {format_sizes(sizes)} has rank {len(sizes)}",
         "give one size for each axis, the batch axis included" if rank else f"write {tensor.name}:scalar",
     )
-
-
-def missing_shapes_error(lacking: Mapping[str, Sequence[int]], inputs: Sequence[TensorSpec]) -> InputError:
-    """`lacking` lists, by input name, the dynamic axes for which nothing was given."""
-    tensors = [tensor for tensor in inputs if tensor.name in lacking]
-    if rankless := next((tensor for tensor in tensors if tensor.shape is None), None):
-        flag = shlex.quote(f"{rankless.name}:1x3x224x224")
-        return InputError(
-            f"the model does not give the rank of {rankless.name}, and no shapes were given for it",
-            f"pass real inputs with --samples, or give its shape, as in --shapes {flag}",
-            code="no-shapes",
-        )
-    flags: dict[str, str] = {}
-    for tensor in tensors:
-        for axis in lacking[tensor.name]:
-            label = name_of((tensor.shape or ())[axis]) or f"{tensor.name}.{axis}"
-            flags.setdefault(label, _usual_range(tensor, axis))
-    if any("past" in label.lower() for label in flags):
-        flags |= _cache_ranges(flags)
-    plain = dict.fromkeys(flags, 1)
-    needed = [label for label in flags if "+" not in label or size_of(label, _without(plain, label)) is None]
-    paste = shlex.join(word for label in needed for word in ("--dim", f"{label}={flags[label]}"))
-    first = tensors[0]
-    what = "" if list(lacking[first.name]) == dynamic_axes(first) else f" for {', '.join(needed)}"
-    return InputError(
-        f"{first.name} has dynamic dimensions, and no shapes were given{what}: {first.describe_shape()}",
-        f"add {paste}, or pass real inputs with --samples",
-        code="no-shapes",
-    )
-
-
-def _cache_ranges(flags: Mapping[str, str]) -> dict[str, str]:
-    """A KV cache's lengths must add up. One that is declared as `past + 1` takes a token at a time."""
-    lengths = [label for label, usual in flags.items() if usual == _USUAL_LENGTH]
-    step = "1" if any(label.replace(" ", "").endswith("+1") for label in lengths) else "1:1:256"
-    total = "1:129:257" if step == "1" else "1:129:512"
-    return {
-        label: total if "total" in label.lower() else "0:128:256" if "past" in label.lower() else step
-        for label in lengths
-    }
-
-
-def _without(sizes: Mapping[str, int], name: str) -> dict[str, int]:
-    return {key: size for key, size in sizes.items() if key != name}
-
-
-def _usual_range(tensor: TensorSpec, axis: int) -> str:
-    """A range that models with such an axis can usually run. The user is meant to edit it."""
-    shape = tensor.shape or ()
-    name = (name_of(shape[axis]) or "").lower()
-    if "batch" in name:
-        return "1:4:16"
-    if "chan" in name:
-        return "3"
-    if any(word in name for word in ("seq", "len", "token", "time")):
-        return _USUAL_LENGTH
-    if axis == 0:
-        return "1:4:16"
-    if len(shape) == 4 and axis == (3 if isinstance(shape[3], int) and shape[3] <= 4 else 1):
-        return "3"
-    return "64:224:512" if len(shape) == 4 else _USUAL_LENGTH

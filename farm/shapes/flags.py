@@ -8,16 +8,17 @@ from farm.records.shape_request import Observation
 from farm.records.signature import TensorSpec
 from farm.shapes.dimensions import (
     MAX_SIZE,
-    missing_shapes_error,
     name_of,
     needs_shape,
     rank_error,
     size_of,
     static_shape,
+    terms_of,
     value_count,
 )
 from farm.shapes.inputs import ModelInputs
 from farm.shapes.strategies import MAX_PROFILES
+from farm.shapes.suggestions import missing_shapes_error
 from farm.shapes.syntax import Range, parse_dim_flag, parse_range, parse_shapes
 
 Dims = Mapping[str, int | str | Sequence[int]] | Sequence[str] | str
@@ -151,7 +152,7 @@ class ShapeFlags:
                     low, opt, high = (tuple(found[i] for found in ranges if found) for i in range(3))
                     profile[tensor.name] = Bounds(kind="shape", min=low, opt=opt, max=high)
         if lacking:
-            raise missing_shapes_error(lacking, tensors)
+            raise missing_shapes_error(lacking, tensors, self._model.signature.outputs)
         return profile
 
     def _stated_axes(self, given: Mapping[str, Bounds]) -> dict[tuple[str, int], Range]:
@@ -191,7 +192,7 @@ class ShapeFlags:
                 ranges.append(seen[axis] if seen else None)
             else:
                 ranges.append((low, opt, high))
-                self._used.update([dimension, *(term.strip() for term in str(dimension).split("+"))])
+                self._used.update([dimension, *(term for _, term in terms_of(str(dimension)))])
         return ranges
 
 

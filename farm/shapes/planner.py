@@ -14,7 +14,6 @@ from farm.shapes.auto import plan_auto, plan_within_bounds
 from farm.shapes.dimensions import (
     dynamic_axes,
     has_static_sizes,
-    missing_shapes_error,
     needs_shape,
     rank_error,
     static_shape,
@@ -22,6 +21,7 @@ from farm.shapes.dimensions import (
 )
 from farm.shapes.space import Box, Point, ShapeCheck, Space, highest, lowest
 from farm.shapes.strategies import TF_TRT, check_profile_count
+from farm.shapes.suggestions import missing_shapes_error
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""These tests need `farm frontend install torch tensorflow paddle`, which `make test-frontends` runs first."""
+"""These tests need the front ends, which `make test-frontends` installs first."""
 
 import os
 import subprocess

@@ -22,6 +22,7 @@ from farm.records.signature import TensorSpec
 from farm.shapes.dimensions import static_shape
 from farm.shapes.space import Trial
 from farm.workers.graph.propagation import compute_rules, layout_rules
+from farm.workers.graph.propagation.lookups import find_lookups
 from farm.workers.graph.propagation.onnx_rule import infer
 from farm.workers.graph.propagation.symbols import CannotRunError, Node, Tensor, stored
 
@@ -112,11 +113,14 @@ class _Graph:
                 self._steps.append(node)
                 self.varying += node.outputs
         self.outer = used - settled - set(self.varying)
+        self._lookups = list(find_lookups(self._steps))
 
     def run(self, outer: Tensors) -> Tensors:
         tensors = outer | self._constants
         for node in self._steps:
             self._apply(node, tensors)
+        for lookup in self._lookups:
+            lookup.check(tensors)
         return tensors
 
     def _settle(self, node: Node) -> None:
