@@ -61,7 +61,7 @@ def test_a_sentence_model_gives_its_embedding(submit, made):
     ids = expected["input_ids"]
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
     padded = {name: np.pad(array, [(0, 0), (0, 3)]) for name, array in feed.items()}
-    graph = job.fetch("out", onnx=True) / "model.onnx"
+    graph = job.fetch("out", onnx=True) / "converted.onnx"
     [found] = onnxruntime.InferenceSession(graph).run(None, padded)
     np.testing.assert_allclose(found, expected["embedding"], atol=1e-5)
 
@@ -77,7 +77,7 @@ def test_pairs_reach_a_classifier_and_its_onnx_file(submit, farm, made, tmp_path
     (tmp_path / "pairs.csv").write_text("a,b\nthe cat,sat\nthe old dog,ran under a tree\n")
     [job] = submit("classifier", tmp_path / "pairs.csv", "--column", "a,b")
     assert job.report.profiles[0]["input_ids"].max == (1, 10)
-    graph = job.fetch("onnx", onnx=True) / "model.onnx"
+    graph = job.fetch("onnx", onnx=True) / "converted.onnx"
     plain = farm.submit(
         graph, samples="pairs.csv", column=["a", "b"], preprocessor=made / "classifier"
     ).wait()

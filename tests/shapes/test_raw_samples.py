@@ -48,6 +48,11 @@ def test_pairs_go_by_their_usual_names_or_by_column(read):
     assert read("a.jsonl", '["Who?", "Nobody, I think."]\n["When?", "Now"]').items == PAIRS
 
 
+def test_quotes_among_tabs_are_text_unless_a_spreadsheet_wrote_them(read):
+    assert read("a.tsv", 'id\ttext\n1\t"No," he said\n').items == [('"No," he said',)]
+    assert read("a.tsv", 'id\ttext\n1\t"""No,"" he said"\n').items == [('"No," he said',)]
+
+
 def test_an_empty_text_is_named_and_left_out(read):
     found = read("a.txt", "one\n \ntwo\n\nthree\n")
     assert (len(found.items), found.place(2)[-6:]) == (3, "line 5")

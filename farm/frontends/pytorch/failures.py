@@ -12,7 +12,8 @@ from farm.errors import FarmError, InputError, ModelError
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _NO_TRANSLATION = re.compile(r"No ONNX function found for <?(?:OpOverload\(op=')?([\w.:]+)")
 _NOT_THE_MODEL = re.compile(
-    r"/(torch|onnxscript|onnx_ir|sympy|farm/frontends|transformers/(exporters|utils))/|^<|/contextlib\.py$"
+    r"-packages/(torch|onnxscript|onnx_ir|sympy|transformers/(exporters|utils))/"
+    r"|/farm/frontends/|^<|/contextlib\.py$"
 )
 _REASON_LENGTH = 300
 _OWN_ONNX = "or export it yourself, and submit the ONNX file"

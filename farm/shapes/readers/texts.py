@@ -23,6 +23,7 @@ MAX_TEXTS = 1_000_000
 MAX_TEXT_BYTES = 256 << 20
 _HEADER_WITHIN = 20  # lines
 _NAME = re.compile(r"[\w.:()/-]*( [\w.:()/-]+){0,2}")  # of a column
+_QUOTED = re.compile(r'\A"|(?<![^\t\n])"[^"\t]*""')  # the header, or a cell with a doubled quote
 _PLAIN = (".txt", ".text")
 # The usual names of columns, pairs first.
 _COLUMNS = (
@@ -125,7 +126,7 @@ def _table_rows(path: Path, lines: Iterator[str], is_known: Callable[[str], bool
     head = list(islice(lines, _HEADER_WITHIN))
     delimiter, skipped = _find_header(head, is_known, "\t" if path.suffix.lower() == ".tsv" else ",")
     # A quote among tab-separated values is most often just a part of its text.
-    is_bare = delimiter == "\t" and not "".join(head[skipped:]).startswith('"')
+    is_bare = delimiter == "\t" and not _QUOTED.search("".join(head[skipped:]))
     reader = csv.reader(
         chain(head[skipped:], lines),
         delimiter=delimiter,
@@ -151,7 +152,7 @@ def _table_rows(path: Path, lines: Iterator[str], is_known: Callable[[str], bool
 
 
 def _json_rows(path: Path, file: Any, lines: Iterator[str]) -> Iterator[Row]:
-    is_one_list = path.suffix.lower() == ".json" and file.read(4096).lstrip().startswith("[")
+    is_one_list = re.match(r"\s*\[" if path.suffix.lower() == ".json" else r"\s*\[\s*\{", file.read(4096))
     file.seek(0)
     if is_one_list:
         _check_size(path)
