@@ -62,8 +62,10 @@ def check(
     ]
     previews = []
     for request in requests:
-        with tempfile.TemporaryDirectory(prefix="farm-") as folder:
-            preparer = Preparer(settings, Path(folder), read_shape_set, tell)
+        with (
+            tempfile.TemporaryDirectory(prefix="farm-") as folder,
+            Preparer(settings, Path(folder), read_shape_set, tell) as preparer,
+        ):
             parts = preparer.split(request)
             for one in parts:
                 shares_flags = len(set(models)) > 1 or len(parts) > 1

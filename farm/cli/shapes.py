@@ -228,6 +228,7 @@ def coverage_command(
     """Show how much traffic hits an exact profile, a range or nothing, and how to fix the misses."""
     from farm.shapes.collect import read_traffic
     from farm.shapes.coverage import measure_coverage
+    from farm.submit.raw_samples import preprocess_for_job
 
     least = None if fail_under is None else _share(fail_under)
     if not shape_set and not samples:
@@ -240,7 +241,9 @@ def coverage_command(
             f"job {job.id} has no engine: its state is {report.state}", f"see `farm status {job.id}`"
         )
     stored = farm.shape_sets.read(shape_set) if shape_set else ()
-    traffic, warnings = read_traffic(spec.signature, samples or (), stored, frozen=spec.graph.freeze)
+    files, raw = preprocess_for_job(farm.settings, report.source, spec, samples or ())
+    traffic, warnings = read_traffic(spec.signature, files, (*stored, *raw.traffic), frozen=spec.graph.freeze)
+    warnings += raw.warnings
     found = measure_coverage(report.profiles, traffic, report.inputs, padding=report.padding)
     command = job.command(_covering_flags(spec, shape_set, samples or ())) if found.misses else None
     warn(warnings)

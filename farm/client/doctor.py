@@ -7,6 +7,7 @@ from typing import Literal
 from farm.client.backend import Backend
 from farm.db import registry, schema
 from farm.errors import FarmError
+from farm.frontends.catalog import TORCH
 from farm.frontends.environments import environments
 from farm.host import packages, self_test
 from farm.host.machine import local_capabilities
@@ -98,6 +99,9 @@ def _gpu_fault(flavour: Flavour, gpu: Gpu) -> tuple[str, str] | None:
 def _frontends(backend: Backend) -> Iterator[Finding]:
     for environment in environments(backend.settings.frontends_folder):
         frontend = environment.frontend
+        if frontend is TORCH and (own := backend.settings.torch_python):
+            yield Finding(part="frontends", detail=f"{frontend.name}: {own}, from FARM_TORCH_PYTHON")
+            continue
         if environment.is_installed:
             yield Finding(part="frontends", detail=f"{frontend.name}: {frontend.version}")
         else:

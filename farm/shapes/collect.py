@@ -14,7 +14,6 @@ from farm.shapes.dimensions import (
     has_static_sizes,
     name_of,
     needs_shape,
-    static_shape,
 )
 from farm.shapes.flags import Dims, ShapeFlags
 from farm.shapes.inputs import ModelInputs
@@ -34,17 +33,6 @@ class Collected:
     kept: tuple[DataSample, ...] = ()
     unused: tuple[str, ...] = ()  # names that this model lacks, with `ignore_unknown`
     warnings: tuple[str, ...] = ()  # about the files; the planner gives its own about the shapes
-
-    @property
-    def usual_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Those of a request that the engine will take: the first profile's opt, or the commonest seen."""
-        if self.request.profiles:
-            profile = self.request.profiles[0]
-            shapes = {name: bounds.opt for name, bounds in profile.items() if bounds.kind == "shape"}
-        else:
-            seen = max(self.request.observations, key=lambda row: row.count, default=None)
-            shapes = dict(seen.shapes) if seen else {}
-        return {t.name: static_shape(t) or shapes.get(t.name, ()) for t in self.signature.inputs}
 
     def write_kept(self, folder: Path) -> list[Path]:
         """Write the samples kept for verification as .npz files by input name, in the model's types."""

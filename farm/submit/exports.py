@@ -51,7 +51,9 @@ class Export:
 
 
 class Exporter:
-    def __init__(self, settings: Settings, scratch: Path, tell: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: Settings, scratch: Path, tell: Callable[[str], None] = lambda _: None
+    ) -> None:
         self.cache = ExportCache(settings.home / "exports", settings.blob_cache)
         self.process = TorchProcess(settings, self.cache.folder / "torch.log")
         self.tell = tell

@@ -21,6 +21,7 @@ from farm.settings import Settings
 from farm.shapes.collect import Collected, collect_shapes
 from farm.submit.exports import Export, Exporter
 from farm.submit.live_modules import is_live
+from farm.submit.made_up import made_up_shapes
 from farm.submit.raw_samples import preprocessor_hint, with_raw_samples
 
 _SHAPE_OPTIONS = (
@@ -232,8 +233,8 @@ class Preparer:
                 raise
             with on_os_error(f"cannot write the samples to {self._folder}", "make room, or set TMPDIR"):
                 kept = collected.write_kept(Path(tempfile.mkdtemp(dir=self._folder))) if samples else []
-            if export and not kept:
-                kept = self._exporter.made_up(export, collected.usual_shapes, request)
+            if export and not kept and (shapes := made_up_shapes(collected)):
+                kept = self._exporter.made_up(export, shapes, request)
             digests = {path: hash_file(path) for path in kept}
             answers, notes = self._exporter.answers(export, digests, request) if export else ((), ())
             collected = replace(collected, warnings=raw.warnings + collected.warnings)

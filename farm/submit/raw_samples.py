@@ -1,9 +1,10 @@
 """Put texts, images and audio through a preprocessor, which leaves ordinary samples and traffic."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from farm.errors import InputError
@@ -14,6 +15,8 @@ from farm.records.profile import CORNERS, format_corner
 from farm.records.request import Request
 from farm.records.shape_request import Observation
 from farm.records.signature import Signature, TensorSpec
+from farm.records.spec import BuildSpec
+from farm.settings import Settings
 from farm.shapes.flags import read_dims
 from farm.shapes.generation import Generation
 from farm.shapes.inputs import ModelInputs
@@ -74,6 +77,20 @@ def with_raw_samples(request: Request, signature: Signature, exporter: Exporter)
         options |= {f"{c}_shapes": [format_corner(profile, c) for profile in profiles] for c in CORNERS}
         options["dims"] = generation.other_dims
     return Preprocessed(options, generation.traffic(), tuple(made.warnings))
+
+
+def preprocess_for_job(
+    settings: Settings, source: str, spec: BuildSpec, samples: Sequence[Path]
+) -> tuple[Sequence[Path], Preprocessed]:
+    """Further samples for a job that exists, as its own submit would have read them."""
+    origin, model = spec.origin, ModelInputs(spec.signature, spec.graph.freeze)
+    if not (origin and origin.files and any(read_raw(path, model, origin.columns) for path in samples)):
+        return samples, Preprocessed()
+    options = origin.model_dump(include={"task", "part", "preprocessor"})
+    request = Request.of({"model": source, "samples": samples, "column": origin.columns, **options})
+    with TemporaryDirectory(prefix="farm-") as folder, closing(Exporter(settings, Path(folder))) as exporter:
+        found = with_raw_samples(request, spec.signature, exporter)
+    return found.options["samples"], found
 
 
 def preprocessor_hint(request: Request, signature: Signature) -> str:

@@ -41,9 +41,10 @@ def calls(tmp_path, monkeypatch):
 
 
 def test_one_export_serves_every_target_and_its_tokenizer_comes_along(farm, cli, calls, tmp_path):
-    line = ("submit", "repo", "--dim", "batch=1:2:4", "--json")
+    line = ("submit", "repo", "--dim", "batch=1:3:4", "--json")
     [first] = cli(*line, "-o", "out").json
     assert calls == ["export", "make_up", "answer"]
+    assert [np.load(file)["x"].shape for file in farm.settings.home.glob("exports/*/sample.npz")] == [(2, 8)]
     assert (first["verification"]["outcome"], "PyTorch" in first["verification"]["notes"][0]) == (
         "passed",
         True,

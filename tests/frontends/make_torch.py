@@ -105,8 +105,15 @@ def llama(folder):
 def t5(folder):
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
     model = tf.T5ForConditionalGeneration(tf.T5Config(**sizes, **TOKENS, decoder_start_token_id=0))
-    with torch.no_grad():  # or it would repeat its first token
-        model.shared.weight.mul_(0.05)
+    # Untrained, it would repeat one token. It learns to say each prompt backwards, again and again.
+    prompts = [write_tokenizer(folder).encode(prompt).ids for prompt in PROMPTS]
+    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), batch_first=True)
+    labels = torch.tensor([(prompt[-2::-1] * 3)[:12] for prompt in prompts])
+    optimizer = torch.optim.Adam(model.eval().parameters(), 0.01)
+    for _ in range(60):
+        optimizer.zero_grad()
+        model(ids, attention_mask=(ids > 0).long(), labels=labels).loss.backward()
+        optimizer.step()
     text_model(folder, model)
 
 

@@ -73,6 +73,13 @@ def test_an_overlong_text_is_cut_and_named(farm, cli, made, tmp_path):
     assert ran.json["profiles"][-1]["input_ids"]["max"] == [1, 24]
 
 
+def test_coverage_reads_texts_too(submit, cli, tmp_path):
+    [job] = submit("embedder", "samples/texts.txt", "--dim", "batch=1:4")
+    (tmp_path / "new.txt").write_text("the old cat sat\n" * 3 + "cat " * 20)
+    found = cli("shapes", "coverage", job.id, "--samples", "new.txt", "--json").json
+    assert (found["requests"], found["coverage"]) == (4, 0.75)
+
+
 def test_pairs_reach_a_classifier_and_its_onnx_file(submit, farm, made, tmp_path):
     (tmp_path / "pairs.csv").write_text("a,b\nthe cat,sat\nthe old dog,ran under a tree\n")
     [job] = submit("classifier", tmp_path / "pairs.csv", "--column", "a,b")
