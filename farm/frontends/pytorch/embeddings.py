@@ -40,6 +40,7 @@ class Embedder(Plain):
                 self.head.append(_Normalize())
             else:
                 raise InputError(f"the farm does not know the module {module['type']}", _INSTEAD)
+        self.eval()
 
     def run(self, inputs: Tensors) -> Tensors:
         tokens = super().run(inputs)["last_hidden_state"]

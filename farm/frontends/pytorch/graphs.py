@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -59,7 +60,8 @@ def name_axes(model: ir.Model, axes: Mapping[str, Axes]) -> None:
 def save(model: ir.Model, folder: Path) -> None:
     # The exporter notes stack traces, which hold this machine's paths.
     graphs = [model.graph, *model.graph.subgraphs()]
-    for item in (model, *graphs, *model.graph.all_nodes(), *_values(model)):
+    items: list[Any] = [model, *graphs, *model.graph.all_nodes(), *_values(model)]
+    for item in items:
         item.metadata_props.clear()
     weights = [value.const_value for value in model.graph.initializers.values() if value.const_value]
     is_large = sum(tensor.nbytes for tensor in weights) > _MOST_BYTES_INSIDE

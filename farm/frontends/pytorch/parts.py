@@ -15,6 +15,7 @@ class Part(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        self.training = False
         self.config = model.config
         self.example: Tensors = {}  # with no dynamic size under 2, which the exporter would take as fixed
         self.axes: dict[str, Axes] = {}  # of the inputs, and of any outputs whose names must be certain

@@ -79,16 +79,16 @@ def _part(folder: str, task: str, architecture: str | None, part: str | None, pr
         model = model.get_encoder()
     with exporting(type(model).__name__, "try another --task"), torch.no_grad():
         if task == "text-generation":
-            return Decoder(model).eval()
+            return Decoder(model)
         example, axes = _example(model, method, preprocessor)
         if part:
-            return (Encoder if part == "encoder" else CrossDecoder)(model, example, axes).eval()
+            return (Encoder if part == "encoder" else CrossDecoder)(model, example, axes)
         if task == "sentence-embedding":
-            return Embedder(model, example, axes, Path(folder)).eval()
+            return Embedder(model, example, axes, Path(folder))
         left_out = ["encoder_last_hidden_state", *["pooler_output"] * bool(untrained)]
         if task not in _TOWERS:
             left_out.append("last_hidden_state")
-        return Plain(model, example, axes, method, left_out).eval()
+        return Plain(model, example, axes, method, left_out)
 
 
 def _example(model: Any, method: str, preprocessor: str) -> tuple[Tensors, dict[str, Axes]]:

@@ -188,7 +188,7 @@ def _text_columns(path: Path, row: Mapping[str, Any], asked: Sequence[str]) -> l
     for name in asked:
         if name.lower() not in names:
             raise InputError(f"{path} has no column {name}", did_you_mean(name, row) + there)
-    if usual := asked or next((found for found in _COLUMNS if names.keys() >= set(found)), None):
+    if usual := asked or next((found for found in _COLUMNS if names.keys() >= set(found)), ()):
         return [names[name.lower()] for name in usual]
     wordy = [name for name, cell in row.items() if isinstance(cell, str) and any(map(str.isalpha, cell))]
     if len(wordy) != 1:
