@@ -2,14 +2,19 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from farm.errors import InputError
 from farm.records.profile import Sizes
 from farm.shapes.flags import read_dims
+from farm.shapes.readers import read_sample
+
+_MOST_EXAMPLES = 64  # from one folder
 
 
 def is_live(model: object) -> bool:
@@ -39,13 +44,23 @@ class LiveModel:
 
         if isinstance(self._model, programs.Program):
             self._model.export(folder)
-        elif examples := [sample for sample in self.samples if isinstance(sample, dict)]:
+        elif examples := [programs.as_feed(sample, ()) for sample in self._with_data()]:
             self._model.export(examples, self._dims, folder)
         else:
             raise InputError(
                 f"{self.name} cannot be exported without an example of its inputs",
                 'pass tensors, as in samples=[{"x": torch.randn(4, 3)}]',
             )
+
+    def _with_data(self) -> Iterator[Mapping[str, Any]]:
+        for sample in self.samples:
+            if isinstance(sample, dict):
+                yield sample
+                continue
+            with suppress(InputError):  # its reader says what is wrong, once the inputs are known
+                for entry in islice(read_sample(sample, None), _MOST_EXAMPLES):
+                    if entry.arrays:
+                        yield {name: array.load() for name, array in entry.arrays.items()}
 
     def make_up(self, shapes: Sizes, folder: str) -> None:
         from farm.frontends.pytorch.arrays import write_like

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 
+import numpy as np
 import torch
 from make_torch import Scorer
 
@@ -26,9 +27,11 @@ def main():
     module, dims = Scorer(), {"batch": (1, 4, 8)}
     example = (torch.randn(4, 6), torch.randn(4, 1))
     program = torch.export.export(module, example, dynamic_shapes=[{0: torch.export.Dim("rows")}] * 2)
+    np.savez("sample.npz", x=np.ones((1, 6)), scale=np.ones((1, 1)))
     found = {
         "module": Farm().submit(module, samples=[(torch.randn(n, 6), torch.randn(n, 1)) for n in (1, 8)]).id,
         "program": Farm().submit(program, dims=dims).id,
+        "from files": Farm().submit(module, samples="sample.npz", dims=dims).id,
         "is_training": module.training,
     }
     for name, bad in (("branch", Branching()), ("operator", Exotic())):

@@ -126,6 +126,18 @@ def test_a_decoder_has_a_profile_for_steps_and_one_for_prompts(submit, cli):
     assert "profile 1 batch 1, sequence 1..14 (opt 8), past + sequence 1..14 (opt 8), past 0" in status
 
 
+@pytest.mark.parametrize(
+    ("model", "samples"), [("llama", "texts.txt"), ("t5", "texts.txt"), ("resnet", "images")]
+)
+def test_the_readmes_flags_suit_any_model(submit, model, samples):
+    submit(model, f"samples/{samples}", "--precision", "fp16", "--pad", "auto")
+
+
+def test_a_decoder_needs_no_samples(submit):
+    [job] = submit("llama", None, "--dim", "sequence=1:8:64", "--dim", "batch=1:4")
+    assert [profile["attention_mask"].max for profile in job.report.profiles] == [(4, 320), (4, 64)]
+
+
 def test_an_encoder_decoder(submit):
     encoder, _ = submit("t5", "samples/texts.txt")
     assert shapes(encoder.report.inputs)["input_ids"] == ("batch", "encoder_sequence")
@@ -151,7 +163,7 @@ def test_live_modules(farm, tmp_path):
     script = Path(__file__).with_name("submit_modules.py")
     packages = [ROOT, sysconfig.get_path("purelib")]
     found = json.loads(subprocess.check_output([torch_python(), script, *packages], env=os.environ))
-    for name in ("module", "program"):
+    for name in ("module", "program", "from files"):
         report = farm.job(found[name]).wait().report
         assert (report.verification.level, report.verification.outcome) == (LEVEL, "passed")
         assert (report.profiles[0]["x"].max[0], shapes(report.outputs)) == (8, {"scores": ("batch", 3)})

@@ -137,7 +137,8 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 def as_feed(sample: Any, names: Sequence[str]) -> Tensors:
     """A sample by name. It may also be one tensor, or a tuple of them in the order of the parameters."""
     if not isinstance(sample, Mapping):
-        values = sample if isinstance(sample, tuple) else (sample,)
+        is_several = isinstance(sample, tuple | list) and all(hasattr(value, "shape") for value in sample)
+        values = sample if is_several or isinstance(sample, tuple) else (sample,)
         sample = {names[i] if i < len(names) else f"input_{i}": value for i, value in enumerate(values)}
     try:
         return {name: torch.as_tensor(value).detach() for name, value in sample.items()}
