@@ -71,7 +71,9 @@ def with_raw_samples(request: Request, signature: Signature, exporter: Exporter)
         read_dims(request.dims),
         export.repository.most_generated,
     )
-    options: dict[str, Any] = {"samples": [*steps, *ordinary]}
+    options: dict[str, Any] = {"samples": [*steps, *ordinary], "pad": ()}
+    if request.pad:
+        made.warnings.append("a decoder is not padded, since its cache has another length in each call")
     has_own_plan = ordinary or request.headroom or any(getattr(request, name) for name in _OWN_PLAN)
     if not has_own_plan and (profiles := generation.profiles()):
         options |= {f"{c}_shapes": [format_corner(profile, c) for profile in profiles] for c in CORNERS}

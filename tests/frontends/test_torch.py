@@ -130,7 +130,8 @@ def test_a_decoder_has_a_profile_for_steps_and_one_for_prompts(submit, cli):
     ("model", "samples"), [("llama", "texts.txt"), ("t5", "texts.txt"), ("resnet", "images")]
 )
 def test_the_readmes_flags_suit_any_model(submit, model, samples):
-    submit(model, f"samples/{samples}", "--precision", "fp16", "--pad", "auto")
+    jobs = submit(model, f"samples/{samples}", "--precision", "fp16", "--pad", "auto")
+    assert [name for job in jobs for name in job.report.padding] == ["encoder_sequence"] * (model == "t5")
 
 
 def test_a_decoder_needs_no_samples(submit):
