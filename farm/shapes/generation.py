@@ -11,7 +11,7 @@ from farm.shapes.dimensions import dimension_names, size_of
 from farm.shapes.syntax import Range
 
 NEW_TOKENS = 256  # how far a decoder is taken to go past its prompt
-_MOST_STEPS = 256  # distinct ones in the traffic, each of which lists every input
+_MOST_STEPS = 32  # distinct ones in the traffic, each of which lists every input
 _SOURCE = "encoder_sequence"
 _DIMENSIONS = ("batch", "sequence", "past", _SOURCE)
 
@@ -60,9 +60,10 @@ class Generation:
         firsts = [(dict(sizes) | {"past": 0}, count) for sizes, count in self._requests.items()]
         ordered = sorted((sizes for sizes, _ in firsts), key=lambda sizes: sorted(sizes.items()))
         longest, shortest = ranges["past"][2], ordered[0]["sequence"]
-        pasts = {*range(longest, shortest, -(-longest // _MOST_STEPS) or -1), min(shortest, longest)}
+        stride = longest // _MOST_STEPS + 1
+        pasts = {*range(longest, shortest, -stride), min(shortest, longest)}
         steps = [
-            (sizes | {"sequence": 1, "past": past}, self._requests.total())
+            (sizes | {"sequence": 1, "past": past}, self._requests.total() * stride)
             for past in sorted(pasts)
             for sizes in (ordered[0], ordered[-1])
         ]
