@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from farm.cli import options
-from farm.cli.job_views import plan_rows, show_rows
+from farm.cli.job_views import plan_rows, show_rows, tensor_rows
 from farm.cli.output import print_error, print_json, say
 from farm.cli.submit import request_options, tell
 from farm.errors import InputError
@@ -141,10 +141,12 @@ def _show(found: "Preview", *, is_first: bool) -> None:
 def _rows(found: "Preview") -> Iterator[tuple[str, str]]:
     bindings = {(binding.role, binding.name): binding for binding in found.bindings}
     for role, tensors in (("input", found.inputs), ("output", found.outputs)):
+        texts = {}
         for tensor in tensors:
             bound = bindings.get((role, tensor.name))
             change = f" (in the engine: {bound.engine_name} {bound.engine_dtype})" if bound else ""
-            yield role, f"{tensor.name} {tensor.dtype} {tensor.describe_shape()}{change}"
+            texts[tensor.name] = f"{tensor.dtype} {tensor.describe_shape()}{change}"
+        yield from tensor_rows(role, texts)
     yield from plan_rows(found.profiles, found.repairs, padding=found.padding, inputs=found.inputs)
     if found.ok:
         yield (

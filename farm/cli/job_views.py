@@ -1,5 +1,6 @@
 """Jobs, as text for people."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from farm.records.reports import AttemptReport, BatchSummary, JobReport, JobStat
 from farm.records.results import Repair, Verification
 from farm.records.signature import TensorSpec
 from farm.units import counted, format_duration, format_size
+
+_MOST_ALIKE_LISTED = 4
 
 
 def label(status: JobStatus) -> str:
@@ -85,7 +88,7 @@ def show_result(report: JobReport, folder: Path | None) -> None:
 def show_status(report: JobReport) -> None:
     rows = [("model", report.source), *([("batch", report.batch)] if report.batch else [])]
     for role, tensors in (("input", report.inputs), ("output", report.outputs)):
-        rows += [(role, f"{tensor.name} {tensor.dtype} {tensor.describe_shape()}") for tensor in tensors]
+        rows += tensor_rows(role, {t.name: f"{t.dtype} {t.describe_shape()}" for t in tensors})
     rows += _result_rows(report)
     rows += [("note", note) for note in report.verification.notes]
     rows += [(f"attempt {attempt.number}", _attempt(attempt)) for attempt in report.history]
@@ -99,6 +102,19 @@ def show_status(report: JobReport) -> None:
 def show_rows(rows: Iterable[tuple[str, str]]) -> None:
     for name, text in rows:
         say(f"  {name:<10} " + text.replace("\n", "\n" + " " * 13))
+
+
+def tensor_rows(role: str, tensors: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each name with its description. A KV cache's layers, which differ only in a number, share a row."""
+    alike: dict[tuple[str, str], list[str]] = {}
+    for name, text in tensors.items():
+        alike.setdefault((re.sub(r"[0-9]+", "N", name), text), []).append(name)
+    for name, text in tensors.items():
+        names = alike[re.sub(r"[0-9]+", "N", name), text]
+        if len(names) <= _MOST_ALIKE_LISTED:
+            yield role, f"{name} {text}"
+        elif name == names[0]:
+            yield role, f"{name} {text}, and {len(names) - 1} more up to {names[-1]}"
 
 
 def plan_rows(

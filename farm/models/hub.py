@@ -62,6 +62,8 @@ def _downloading(what: str, repository: str, revision: str | None) -> Iterator[N
         ) from None
     except Exception as error:  # its other errors, and its HTTP library's, have no common root
         cause = str(error).strip().partition("\n")[0]
+        if isinstance(refusal := error.__cause__, errors.HfHubHTTPError):  # or it blames the connection
+            cause = f"the hub answered with status {refusal.response.status_code}"
         raise InputError(
             f"cannot download {what} from {repository}: {cause}",
             "check the name and your connection; a private or gated repository needs HF_TOKEN, "

@@ -77,7 +77,7 @@ def with_raw_samples(request: Request, signature: Signature, exporter: Exporter)
     has_own_plan = ordinary or request.headroom or any(getattr(request, name) for name in _OWN_PLAN)
     if not has_own_plan and (profiles := generation.profiles()):
         options |= {f"{c}_shapes": [format_corner(profile, c) for profile in profiles] for c in CORNERS}
-        options["dims"] = generation.other_dims
+        options |= {"dims": generation.other_dims, "strategy": "auto" if made.files else None}
     return Preprocessed(options, generation.traffic(), tuple(made.warnings))
 
 

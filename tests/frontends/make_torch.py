@@ -11,6 +11,7 @@ import transformers as tf
 from PIL import Image
 from safetensors.torch import save_file
 from scipy.io import wavfile
+from submit_modules import Scorer
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 WORDS = [
@@ -130,15 +131,6 @@ def resnet(folder):
     from timm.models._hub import save_for_hf
 
     save_for_hf(timm.create_model("test_resnet", num_classes=5), folder, safe_serialization=True)
-
-
-class Scorer(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear = torch.nn.Linear(6, 3)
-
-    def forward(self, x, scale):
-        return {"scores": self.linear(x).softmax(-1) * scale}
 
 
 def program(folder):

@@ -6,7 +6,15 @@ import sys
 
 import numpy as np
 import torch
-from make_torch import Scorer
+
+
+class Scorer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(6, 3)
+
+    def forward(self, x, scale):
+        return {"scores": self.linear(x).softmax(-1) * scale}
 
 
 class Branching(torch.nn.Module):

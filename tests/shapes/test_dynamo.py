@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from farm.cli.job_views import tensor_rows
 from farm.shapes.dimensions import size_of
 from tests.support.engines import write_model
 from tests.support.shapes import write_log
@@ -71,6 +72,8 @@ def test_traffic_of_prompts_and_steps_gets_corners_whose_lengths_add_up(cli, tmp
     write_log(tmp_path / "log.jsonl", [{"shapes": {"ids": [1, n], "k0": [1, 2, p, 8]}} for n, p in calls])
     plan = cli("shapes", "plan", "m.onnx", "--samples", "log.jsonl", "--json").json
     tops = [(p["attention_mask"]["max"][1], p["ids"]["max"][1] + p["k0"]["max"][2]) for p in plan["profiles"]]
+    padded = cli("shapes", "plan", "m.onnx", "--samples", "log.jsonl", "--pad", "auto", "--json").json
+    assert (padded["profiles"], "has a KV cache" in padded["warnings"][-1]) == (plan["profiles"], True)
     assert (plan["coverage"], all(mask >= total for mask, total in tops)) == (1, True)
 
 
@@ -80,3 +83,12 @@ def test_traffic_of_prompts_and_steps_gets_corners_whose_lengths_add_up(cli, tmp
 )
 def test_a_derived_dimension_follows_from_its_name(name, size):
     assert size_of(name, {"s0": 4}) == size
+
+
+def test_the_layers_of_a_cache_share_a_row():
+    tensors = {"ids": "int64", **{f"past.{n}.{kind}": "float32" for n in range(12) for kind in "kv"}}
+    assert [text for _, text in tensor_rows("input", tensors)] == [
+        "ids int64",
+        "past.0.k float32, and 11 more up to past.11.k",
+        "past.0.v float32, and 11 more up to past.11.v",
+    ]

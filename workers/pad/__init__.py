@@ -34,6 +34,7 @@ class _Padder:
         largest = max(demand.points, key=demand.space.volume)
         operations = generator.operations(*demand.space.inputs(largest))
         self.costs = Costs(generator.facts.layers, operations / max(demand.space.volume(largest), 1))
+        self.has_cache = bool(generator.cache.axes)  # whose lengths are tied, and grow with each call
         self.proof = Proof(Trials(task, conversion, generator), demand, propagation)
         # The converter saw only the sizes that were asked for.
         self._from_one = all(r.name in _VALUE_ASSUMPTIONS for r in conversion.repairs if r.assumption)
@@ -66,6 +67,8 @@ def pad(task: BuildTask, conversion: Conversion, planned: Planned) -> Planned:
         names.remove(error.dimension)
 
     names = [n for n in padder.dimensions if n in named or (AUTO in asked and n in padder.varying)]
+    if padder.has_cache and not named:
+        return replace(planned, warnings=(*warnings, "nothing is padded, since the model has a KV cache"))
     if not names:
         warnings.append("nothing is padded, since no dimension varies")
     while names:
@@ -84,7 +87,7 @@ def advise(task: BuildTask, conversion: Conversion, planned: Planned) -> Planned
     with suppress(FarmError):  # advice fails no job
         padder = _Padder(task, conversion)
         today = padder.seconds([], list(map(padder.demand.space.box, planned.profiles)))
-        names = padder.varying
+        names = [] if padder.has_cache else padder.varying
         while (
             names and (gain := today / padder.seconds(names, boxes := padder.boxes(names))) >= _WORTH_SAYING
         ):
