@@ -18,6 +18,7 @@ from farm.workers.locate import LOCATE, locate, worst_excess
 from farm.workers.pipeline.driver import Pipeline
 from farm.workers.pipeline.stage import Host, SilentHost
 from farm.workers.pipeline.task import BuildTask, Built, Conversion, Cure, Planned, Verdict
+from farm.workers.verify.budget import Measured
 from farm.workers.verify.trial import Evidence
 
 MOST_BUILDS = 8
@@ -123,3 +124,4 @@ def _adopt(attempt: Pipeline, pipeline: Pipeline, note: str) -> None:
         (source / name).replace(destination / name)
     verification = result.verification.model_copy(update={"notes": (*result.verification.notes, note)})
     pipeline.put(attempt[Conversion], attempt[Planned], attempt[Built], Verdict(verification))
+    pipeline.put(result.accuracy and Measured(result.accuracy))

@@ -8,6 +8,7 @@ from farm.workers.pipeline.driver import Pipeline
 from farm.workers.pipeline.stage import Host
 from farm.workers.pipeline.task import BuildTask
 from farm.workers.stages import STAGES
+from farm.workers.verify.budget import require_budget
 
 
 def run_job(pipeline: Pipeline) -> BuildResult:
@@ -18,6 +19,7 @@ def run_job(pipeline: Pipeline) -> BuildResult:
 
         heal(pipeline, _run)
     result = pipeline.result
+    require_budget(result)
     found = result.verification
     if given.mode == "require" and found.outcome != "mismatch" and not found.meets_require:
         hint = "use --verify auto, or a target that this GPU runs; `farm doctor` tries each"

@@ -10,6 +10,7 @@ from farm.errors import InputError, ModelError
 from farm.frontends.catalog import FRONTENDS
 from farm.frontends.environments import Environment
 from farm.records.base import Record
+from farm.records.budget import Quantization
 from farm.records.padding import PaddedDimension
 from farm.records.profile import Bounds, Profile
 from farm.records.results import Failure, Repair
@@ -48,6 +49,7 @@ class Preview(Record):
     profiles: tuple[Profile, ...] = ()
     padding: dict[str, PaddedDimension] = {}
     repairs: tuple[Repair, ...] = ()
+    quantization: Quantization | None = None
     warnings: tuple[str, ...] = ()
     blockers: tuple[Blocker, ...] = ()
     errors: tuple[Failure, ...] = ()  # the blockers in words, and whatever else a submit would fail with

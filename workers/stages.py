@@ -7,12 +7,17 @@ from farm.workers.locate import COMPARE_INSIDE, LOCATE
 from farm.workers.pad import ADVISE, PAD
 from farm.workers.plan import PLAN
 from farm.workers.plan.limits import LIMITS
+from farm.workers.quantize import QUANTIZE, SPLIT, TAKE_QUANTIZED
 from farm.workers.verify import VERIFY
+from farm.workers.verify.budget import MEASURE
 
 STAGES = [
+    SPLIT,
     IMPORT,
     ANSWER,
     LIMITS,
+    QUANTIZE,
+    TAKE_QUANTIZED,
     CONVERT,
     PARSE,
     PLAN,
@@ -23,4 +28,5 @@ STAGES = [
     VERIFY,
     COMPARE_INSIDE,
     LOCATE,
+    MEASURE,
 ]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from farm.cli import options
-from farm.cli.job_views import plan_rows, show_rows, tensor_rows
+from farm.cli.job_views import budget_rows, plan_rows, show_rows, tensor_rows
 from farm.cli.output import print_error, print_json, say
 from farm.cli.submit import request_options, tell
 from farm.errors import InputError
@@ -45,6 +45,7 @@ def check(
     preprocessor: options.Preprocessor = None,
     column: options.Column = None,
     precision: options.Precision = None,
+    budget: options.Budget = None,
     outputs: options.Outputs = None,
     freeze: options.Freeze = None,
     fallback: options.Fallback = False,
@@ -148,6 +149,7 @@ def _rows(found: "Preview") -> Iterator[tuple[str, str]]:
             texts[tensor.name] = f"{tensor.dtype} {tensor.describe_shape()}{change}"
         yield from tensor_rows(role, texts)
     yield from plan_rows(found.profiles, found.repairs, padding=found.padding, inputs=found.inputs)
+    yield from budget_rows(found.quantization)
     if found.ok:
         yield (
             "tried",

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from farm.cli.output import STATE_STYLES, print_error, say, table, warn
 from farm.cli.verdicts import verdict_rows
+from farm.records.budget import Accuracy, Quantization
 from farm.records.manifest import ENGINE_FILE, MANIFEST_FILE
 from farm.records.padding import Padding, describe_padding
 from farm.records.profile import Profile, describe
@@ -135,6 +136,14 @@ def plan_rows(
         yield from (("", f"{kind}: {text}") for kind, text in notes if text)
 
 
+def budget_rows(
+    quantization: Quantization | None, accuracy: Accuracy | None = None
+) -> Iterator[tuple[str, str]]:
+    for name, found in (("quantized", quantization), ("budget", accuracy)):
+        if found:
+            yield name, "\n".join(found.describe())
+
+
 def describe_verification(check: Verification) -> str:
     if check.outcome == "not-run":
         return "built, not run" + (f": {check.reason}" if check.reason else "")
@@ -161,6 +170,7 @@ def _show(report: JobReport, rows: Iterator[tuple[str, str]]) -> None:
 
 def _result_rows(report: JobReport) -> Iterator[tuple[str, str]]:
     yield from plan_rows(report.profiles, report.repairs, report.cures, report.padding, report.inputs)
+    yield from budget_rows(report.quantization, report.accuracy)
     for artifact in report.artifacts:
         if artifact.name == ENGINE_FILE and report.toolchain:
             flavour = "TensorRT-RTX" if report.toolchain.flavour == "rtx" else "TensorRT"

@@ -11,7 +11,7 @@ _COMPLETIONS = {
     "--hardware-compatibility": ["ampere-plus", "same-capability"],
     "--io-precision": ["fp16", "bf16"],
     "--pad": ["auto"],
-    "--precision": ["fp16", "bf16", "fp32"],
+    "--precision": ["fp16", "bf16", "fp32", "int8", "fp8"],
     "--strategy": ["auto", "range", "optimal", "range-optimal", "implicit-batch"],
     "--target": ["rtx", *(f"rtx:sm{capability}" for capability in RTX_CAPABILITIES)],
     "--verify": ["auto", "require", "off"],
@@ -83,7 +83,12 @@ Headroom = Annotated[
 
 Targets = Annotated[Texts, _texts("Engine", "T", "rtx, rtx:sm89, trt:sm90 or trt:sm90@10.16.", "--target")]
 Precision = Annotated[
-    str | None, _option("Engine", "P", "fp16, bf16 or fp32; the model's own by default.", "--precision")
+    str | None,
+    _option("Engine", "P", "fp16, bf16, fp32, int8 or fp8; the model's own by default.", "--precision"),
+]
+Budget = Annotated[
+    Texts,
+    _texts("Engine", "[OUTPUT:]M=X", "What may be lost: cosine=0.99, top1=0.99, error=0.02.", "--budget"),
 ]
 IoPrecision = Annotated[
     str | None, _option("Engine", "P", "fp16 or bf16, for the float32 inputs and outputs.", "--io-precision")

@@ -38,6 +38,7 @@ def submit(
     preprocessor: options.Preprocessor = None,
     column: options.Column = None,
     precision: options.Precision = None,
+    budget: options.Budget = None,
     outputs: options.Outputs = None,
     freeze: options.Freeze = None,
     fallback: options.Fallback = False,

@@ -48,6 +48,7 @@ class SubmitOptions(TypedDict, total=False):
     pad: _Texts
     precision: Precision
     io_precision: IoPrecision | None
+    budget: Mapping[str, float] | _Texts
     outputs: _Texts
     freeze: Mapping[str, Any] | _Texts
     fallback: bool

@@ -22,13 +22,14 @@ HEALED_FOLDER = "healed"  # has the converted model of an engine that was built 
 REPRODUCER_FOLDER = "reproducer"
 IMPORTED_FOLDER = "imported"  # what a front end made of a TensorFlow or Paddle model
 IMPORTED_FILE = f"{IMPORTED_FOLDER}/model.onnx"
+QUANTIZED_FILE = "quantized/model.onnx"  # what --precision int8 or fp8 made of the model
 
 
 def parsed_files(model: StoredModel, artifacts: Iterable[Artifact]) -> dict[str, Blob]:
     """The graph that an engine was built from, as converted.onnx, and then the files of its weights."""
     made = {Path(artifact.name): artifact for artifact in artifacts if artifact.kind == "onnx"}
     entry, files = model.entry, model.files
-    for path in (f"{HEALED_FOLDER}/{CONVERTED_FILE}", CONVERTED_FILE, IMPORTED_FILE):
+    for path in (f"{HEALED_FOLDER}/{CONVERTED_FILE}", CONVERTED_FILE, QUANTIZED_FILE, IMPORTED_FILE):
         if (graph := Path(path)) in made:
             beside = {file.name: blob for file, blob in made.items() if file.parent == graph.parent}
             entry = graph.name

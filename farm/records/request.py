@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
 from farm.errors import InputError, did_you_mean
 from farm.records.base import Record
+from farm.records.budget import Budget
 from farm.records.shape_request import AUTO
 from farm.records.spec import (
     BuilderOptions,
@@ -27,7 +28,13 @@ from farm.settings import Size
 
 DEFAULT_PRIORITY = 5
 DEFAULT_TIMEOUT_SECONDS = 6 * 3600
-_PRECISION_SPELLINGS = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float32": "fp32"}
+_PRECISION_SPELLINGS = {
+    "float16": "fp16",
+    "half": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float8": "fp8",
+}
 
 
 def _several(value: Any) -> Any:
@@ -50,6 +57,12 @@ def _precision(value: Any) -> Any:
 
 def _names(value: Any) -> Any:
     return tuple(name.strip() for text in _several(value) for name in str(text).split(",") if name.strip())
+
+
+def _budgets(value: Any) -> Any:
+    """Of two for one output and measure, the last wins."""
+    texts = [f"{k}={v}" for k, v in value.items()] if isinstance(value, Mapping) else _names(value)
+    return tuple(sorted({(b.output, b.measure): str(b) for b in map(Budget.parse, texts)}.values()))
 
 
 def _padded(value: Any) -> Any:
@@ -100,6 +113,7 @@ class Request(Record):
 
     precision: Annotated[Precision, BeforeValidator(_precision)] = "model"
     io_precision: Annotated[IoPrecision | None, BeforeValidator(_precision)] = None
+    budget: Annotated[tuple[str, ...], BeforeValidator(_budgets)] = ()
     outputs: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
     freeze: Annotated[dict[str, str], BeforeValidator(_frozen_values)] = {}
     fallback: bool = False
@@ -203,7 +217,7 @@ def _plain(problem: Mapping[str, Any]) -> OptionError:
         return OptionError(option, "no model is named", "give an .onnx file, or hf://OWNER/REPO")
     if problem["type"] == "value_error":
         return OptionError(option, f"{option}: {problem['ctx']['error']}", hint)
-    if option == "precision" and str(problem["input"]) in ("int8", "fp8", "int4"):
+    if option == "precision" and str(problem["input"]) in ("int4", "fp4"):
         hint = "quantize the model first; one with Q/DQ nodes is built as it is"
     should = problem["msg"].replace("Input should", "it should").replace("String should", "it should")
     return OptionError(

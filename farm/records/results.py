@@ -4,6 +4,7 @@ from typing import Literal
 
 from farm.errors import FarmError
 from farm.records.base import Record
+from farm.records.budget import Accuracy, Quantization
 from farm.records.padding import PaddedDimension
 from farm.records.partition import Partition
 from farm.records.profile import Profile
@@ -141,6 +142,8 @@ class BuildResult(Record):
     toolchain: Toolchain | None = None
     worker: str | None = None  # that built the engine
     built_at: str | None = None
+    quantization: Quantization | None = None
+    accuracy: Accuracy | None = None  # where the job has a budget
 
     @property
     def cures(self) -> tuple[Repair, ...]:

@@ -2,7 +2,9 @@
 
 from typing import Literal
 
+from farm.errors import InputError
 from farm.records.base import Record
+from farm.records.budget import LEAST_SAMPLES, QUANTIZED
 from farm.records.shape_request import ShapeRequest
 from farm.records.signature import Signature
 from farm.records.targets import Target
@@ -11,7 +13,7 @@ from farm.records.targets import Target
 CONVERTER_VERSION = 5
 _FIRST_WITH_TF32 = 80
 
-Precision = Literal["model", "fp32", "fp16", "bf16"]  # "model" keeps the model's own types
+Precision = Literal["model", "fp32", "fp16", "bf16", "int8", "fp8"]  # "model" keeps the model's own types
 IoPrecision = Literal["fp16", "bf16"]
 VerifyMode = Literal["auto", "require", "off"]
 FrontendName = Literal["tensorflow", "paddle"]
@@ -57,6 +59,29 @@ class GraphOptions(Record):
     freeze: dict[str, str] = {}  # input name to its value, as JSON text
     fallback: bool = False  # leave to onnxruntime what TensorRT cannot build
     min_segment: int = 3  # with fallback, the fewest nodes that are worth an engine
+    budget: tuple[str, ...] = ()  # each as `Budget` writes it
+
+    @property
+    def has_budget(self) -> bool:
+        """int8 and fp8 have one by default."""
+        return bool(self.budget) or self.precision in QUANTIZED
+
+    def require_samples(self, count: int) -> None:
+        """`count` is of the different samples that hold data."""
+        if self.precision in QUANTIZED and count < LEAST_SAMPLES:
+            raise InputError(
+                f"--precision {self.precision} needs at least {LEAST_SAMPLES} different samples with data, "
+                f"and has {count or 'none'}",
+                "pass real inputs with --samples, 100 or more if you can: half of them calibrate, "
+                "and half test the result",
+                code="too-few-samples",
+            )
+        if self.budget and not count:
+            raise InputError(
+                "--budget is measured on samples with data, and there are none",
+                "pass real inputs with --samples",
+                code="too-few-samples",
+            )
 
 
 class BuilderOptions(Record):
@@ -88,6 +113,7 @@ class BuildSpec(Record):
     origin: Origin | None = None
     answers: tuple[Blob, ...] = ()  # PyTorch's outputs for each sample, as .npz files by name
     answer_notes: tuple[str, ...] = ()
+    spare_samples: int = 0  # so many at the end of `samples` only calibrate, or measure the budget
 
     @property
     def parsed_target(self) -> Target:

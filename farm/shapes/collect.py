@@ -33,6 +33,7 @@ class Collected:
     kept: tuple[DataSample, ...] = ()
     unused: tuple[str, ...] = ()  # names that this model lacks, with `ignore_unknown`
     warnings: tuple[str, ...] = ()  # about the files; the planner gives its own about the shapes
+    spare: int = 0  # so many at the end of `kept` are not for verification, but for a budget
 
     def write_kept(self, folder: Path) -> list[Path]:
         """Write the samples kept for verification as .npz files by input name, in the model's types."""
@@ -63,6 +64,7 @@ def collect_shapes(
     frozen: Iterable[str] = (),
     ignore_unknown: bool = False,
     pad: Sequence[str] = (),
+    has_budget: bool = False,
 ) -> Collected:
     """Raises InputError for every fault that can be known without TensorRT."""
     options = _plan_options(strategy, max_profiles, headroom)
@@ -96,7 +98,8 @@ def collect_shapes(
     dynamic = [tensor.name for tensor in model.tensors if needs_shape(tensor)]
     check_profile_count(request.strategy, len({tuple(row.shapes[name] for name in dynamic) for row in seen}))
     kept = _kept(matcher.data, model.tensors, request)
-    return Collected(model.signature, request, kept, tuple(model.unused), tuple(warnings))
+    spare = _spare(matcher.data, model.tensors, request, kept) if has_budget else ()
+    return Collected(model.signature, request, kept + spare, tuple(model.unused), tuple(warnings), len(spare))
 
 
 def read_traffic(
@@ -234,6 +237,17 @@ def _kept(
         except FarmError:  # the worker, which knows the shape tensors, has the last word
             profiles = ()
     return tuple(choose_kept(usable, profiles))
+
+
+def _spare(
+    samples: Sequence[DataSample],
+    tensors: Sequence[TensorSpec],
+    request: ShapeRequest,
+    kept: Sequence[DataSample],
+) -> tuple[DataSample, ...]:
+    from farm.shapes.kept import choose_spare
+
+    return tuple(choose_spare([own for own in samples if _can_run(own, tensors, request.profiles)], kept))
 
 
 def _can_run(sample: DataSample, tensors: Sequence[TensorSpec], profiles: Sequence[Profile]) -> bool:

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from farm.errors import InputError
+from farm.records.budget import MOST_SAMPLES
 from farm.records.profile import Profile, first_fit
 from farm.records.signature import TensorSpec
 from farm.shapes.matching import DataSample
 
 MAX_KEPT = 16  # or one for each profile, if there are more profiles
 MAX_KEPT_BYTES = 256 << 20  # past this, only a profile that has no sample yet gets one
+MAX_SPARE_BYTES = 1 << 30
 
 
 def choose_kept(samples: Sequence[DataSample], profiles: Sequence[Profile]) -> list[DataSample]:
@@ -40,6 +42,15 @@ def choose_kept(samples: Sequence[DataSample], profiles: Sequence[Profile]) -> l
         distances = np.minimum(distances, np.abs(places - places[index]).sum(axis=1))
         distances[index] = -1
     return [samples[index] for index in sorted(chosen)]
+
+
+def choose_spare(samples: Sequence[DataSample], kept: Sequence[DataSample]) -> list[DataSample]:
+    """More samples to calibrate on and to measure a budget with, at even steps through the rest."""
+    taken = set(map(id, kept))
+    rest = [sample for sample in samples if id(sample) not in taken]
+    fitting = MAX_SPARE_BYTES * len(rest) // max(sum(map(_bytes, rest)), 1)
+    count = max(min(len(rest), MOST_SAMPLES - len(kept), fitting), 0)
+    return [rest[number * len(rest) // count] for number in range(count)]
 
 
 def write_sample(sample: DataSample, inputs: Sequence[TensorSpec], path: Path) -> None:

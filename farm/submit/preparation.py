@@ -114,6 +114,7 @@ class Prepared:
             origin=self._origin and self._origin.model_copy(update={"files": beside}),
             answers=tuple(map(self._digest, self.answers)),
             answer_notes=self._found.answer_notes,
+            spare_samples=self._shapes.spare,
         )
 
     @property
@@ -212,6 +213,8 @@ class Preparer:
         self, request: Request, model: LocalModel, export: Export | None, ignore_unknown: bool
     ) -> _Shapes:
         options: dict[str, Any] = {name: getattr(request, name) for name in _SHAPE_OPTIONS}
+        graph = request.graph_options()
+        options["has_budget"] = graph.has_budget
         samples = [id(sample) if hasattr(sample, "keys") else sample for sample in request.samples]
         given = options | {"samples": samples}
         given |= {"preprocessor": request.preprocessor, "column": request.column}
@@ -236,10 +239,13 @@ class Preparer:
             if export and not kept and (shapes := made_up_shapes(collected)):
                 kept = self._exporter.made_up(export, shapes, request)
             digests = {path: hash_file(path) for path in kept}
-            answers, notes = self._exporter.answers(export, digests, request) if export else ((), ())
+            checked = {path: digests[path] for path in kept[: len(kept) - collected.spare]}
+            answers, notes = self._exporter.answers(export, checked, request) if export else ((), ())
             collected = replace(collected, warnings=raw.warnings + collected.warnings)
             self._shapes[key] = _Shapes(collected, digests, answers, notes)
-        return self._shapes[key]
+        found = self._shapes[key]
+        graph.require_samples(len(set(found.samples.values())) if found.collected.kept else 0)
+        return found
 
 
 def _check_frozen_names(request: Request, signature: Signature) -> None:

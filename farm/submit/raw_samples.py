@@ -11,6 +11,7 @@ from farm.errors import InputError
 from farm.models import hub
 from farm.models.repository import Repository
 from farm.records.base import digest_of
+from farm.records.budget import MOST_SAMPLES
 from farm.records.profile import CORNERS, format_corner
 from farm.records.request import Request
 from farm.records.shape_request import Observation
@@ -151,6 +152,8 @@ def _call(
         "rows": _rows(request, inputs),
         "most_tokens": most_tokens,
     }
+    if request.graph_options().has_budget:
+        arguments["most_with_data"] = MOST_SAMPLES
     files = {} if raw.kind == "texts" else {item: Path(item) for item in raw.items}
     content = list(exporter.digests(files, request).values()) or raw.items
     own = exporter.digests(preprocessor.preprocessor_files, request)

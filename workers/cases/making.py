@@ -90,7 +90,7 @@ def verification_cases(
 def make_cases(task: BuildTask, conversion: Conversion, profiles: Sequence[Profile]) -> Iterator[Case]:
     """The samples, then each profile's corners just as they are, with each input drawn on its own."""
     inputs = conversion.signature.inputs
-    samples = [_read_sample(path, inputs) for path in task.samples]
+    samples = [read_sample(path, inputs) for path in task.samples]
     for number, sample in enumerate(samples):
         yield Case(f"sample {number}", sample.copy, answers=task.answers[number] if task.answers else None)
     if any(tensor.dtype == "string" for tensor in inputs):  # text cannot be generated
@@ -125,7 +125,7 @@ def traffic_cases(task: BuildTask, conversion: Conversion, profiles: Sequence[Pr
         if index is None or is_exact(profiles[index]):
             continue
         if maker is None:
-            samples = [_read_sample(path, inputs) for path in task.samples]
+            samples = [read_sample(path, inputs) for path in task.samples]
             maker = InputMaker(inputs, samples, GraphFacts(conversion.reference_path(task)))
         values = {
             name: seen.values[name] for name, bounds in profiles[index].items() if bounds.kind == "values"
@@ -139,7 +139,7 @@ class Generator:
 
     def __init__(self, task: BuildTask, conversion: Conversion) -> None:
         self._inputs, path = conversion.signature.inputs, conversion.reference_path(task)
-        self.samples = [_read_sample(file, self._inputs) for file in task.samples]
+        self.samples = [read_sample(file, self._inputs) for file in task.samples]
         self.facts, self.flow = GraphFacts(path), Flow(path)
         self.cache = find_cache(conversion.signature, self.flow)
         self.masks = find_padding_masks(self._inputs, self.flow)
@@ -299,7 +299,7 @@ def _observed(sample: Feed, profiles: Sequence[Profile]) -> Observation:
     )
 
 
-def _read_sample(path: Path, inputs: Sequence[TensorSpec]) -> dict[str, Array]:
+def read_sample(path: Path, inputs: Sequence[TensorSpec]) -> dict[str, Array]:
     with np.load(path, allow_pickle=False) as file:
         arrays = {tensor: file[tensor.name] for tensor in inputs if tensor.name in file}
     return {tensor.name: _as_declared(array, tensor.dtype) for tensor, array in arrays.items()}

@@ -10,6 +10,7 @@ from farm.workers.pipeline.stage import Host, Stage
 from farm.workers.pipeline.task import BuildTask
 
 T = TypeVar("T")
+_ADDED_UP = ("warnings", "repairs")  # any other finding replaces an earlier one
 
 
 class Pipeline:
@@ -29,7 +30,7 @@ class Pipeline:
         fields: dict[str, Any] = {}
         for artifact in self._artifacts.values():
             found = artifact.findings() if hasattr(artifact, "findings") else {}
-            fields |= found | {"warnings": fields.get("warnings", ()) + found.get("warnings", ())}
+            fields |= found | {name: fields.get(name, ()) + found.get(name, ()) for name in _ADDED_UP}
         return BuildResult(**fields)
 
     def run(self, before: Stage | None = None) -> BuildResult:

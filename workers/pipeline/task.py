@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from farm.records.base import Record, digest_of
+from farm.records.budget import Budget
 from farm.records.padding import Padding
 from farm.records.partition import Partition
 from farm.records.profile import Profile
@@ -29,6 +30,17 @@ class Cure:
 
 
 @dataclass(frozen=True)
+class Holdout:
+    """A job's budgets, and its samples divided so that they are measured on some that calibrated nothing."""
+
+    budgets: tuple[Budget, ...]  # none stands for the default
+    calibration: tuple[Path, ...]
+    held_out: tuple[Path, ...]
+    digest: str  # of both
+    original: Path | None = None  # the float model, once the task's model is the quantized one
+
+
+@dataclass(frozen=True)
 class BuildTask:
     spec: BuildSpec
     model: Path  # the user's .onnx file, with its external data beside it; never written to
@@ -40,6 +52,7 @@ class BuildTask:
     answer_notes: tuple[str, ...] = ()  # where those come from, and which are missing
     toolchain: Toolchain | None = None  # known where results are cached
     cures: tuple[Cure, ...] = ()  # a build with any is not shared, so no cache key covers them
+    holdout: Holdout | None = None
 
     @property
     def target(self) -> Target:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from farm.models.onnx_file import open_model
+from farm.records.budget import QUANTIZED
 from farm.records.spec import BuildSpec
 from farm.workers.convert.repairs.precision.flow import is_matmul
 from farm.workers.graph.loading import load_graph
@@ -55,6 +56,8 @@ class Arithmetic:
     def of(cls, spec: BuildSpec, *, on_gpu: bool) -> "Arithmetic":
         if spec.graph.precision in ("fp16", "bf16"):
             return cls(spec.graph.precision, on_gpu)
+        if spec.graph.precision in QUANTIZED:  # `farm compare` holds such an engine to the float model
+            return cls("int8", on_gpu)
         if on_gpu and spec.builder.tf32:
             return cls("tf32", on_gpu)
         return cls("fp32", on_gpu, hidden_tf32=on_gpu and spec.splits_products)

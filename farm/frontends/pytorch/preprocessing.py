@@ -29,6 +29,7 @@ def preprocess(
     rows: int,
     most_tokens: int | None,
     folder: str,
+    most_with_data: int = _MOST_WITH_DATA,
 ) -> dict[str, Any]:
     """Writes N.npz, the smallest first. The shapes of the other items come back with their counts."""
     lengths: list[int] = []
@@ -50,7 +51,7 @@ def preprocess(
 
         shapes = [_shapes(make(index)) for index in range(len(items))]
     usable = [index for index in range(len(items)) if not lengths or lengths[index]]
-    chosen = _spread(usable, shapes)
+    chosen = _spread(usable, shapes, most_with_data)
     for number, index in enumerate(chosen):
         write_arrays(make(index), Path(folder) / f"{number}.npz")
     names = [spec["name"] for spec in inputs]
@@ -150,8 +151,8 @@ def _shapes(arrays: Arrays) -> Shapes:
     return tuple(array.shape for array in arrays.values())
 
 
-def _spread(indices: Sequence[int], shapes: Sequence[Shapes]) -> list[int]:
+def _spread(indices: Sequence[int], shapes: Sequence[Shapes], most: int) -> list[int]:
     """Items at even steps from the smallest to the largest."""
     ordered = sorted(indices, key=shapes.__getitem__)
-    places = np.linspace(0, len(ordered) - 1, min(len(ordered), _MOST_WITH_DATA)).round().astype(int)
+    places = np.linspace(0, len(ordered) - 1, min(len(ordered), most)).round().astype(int)
     return [ordered[place] for place in places]

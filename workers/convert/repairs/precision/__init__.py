@@ -7,6 +7,7 @@ from farm.workers.convert.context import Context
 from farm.workers.convert.repairs.precision.emulation import emulate_half_precision
 from farm.workers.convert.repairs.precision.narrowing import narrow
 from farm.workers.convert.repairs.precision.widening import widen, widen_norms
+from farm.workers.convert.repairs.quantized.fp8 import warn_of_cards_without_fp8
 
 __all__ = ["apply_precision", "emulate_half_precision"]
 
@@ -14,6 +15,7 @@ _FIRST_WITH_BF16 = 80
 
 
 def apply_precision(context: Context) -> None:
+    warn_of_cards_without_fp8(context)
     match context.task.spec.graph.precision:
         case "model":
             widen_norms(context)

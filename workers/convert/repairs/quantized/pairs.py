@@ -57,9 +57,12 @@ def _needs_missing_kernel(context: Context, dequantizer: ir.Node) -> bool:
         return False
     if code_type(dequantizer) == _TYPE.INT4:
         return not codes.runs_in_half(context, dequantizer.inputs[1])
-    release = context.parser.tensorrt.release
     readers = {reader.op_type for reader in dequantizer.outputs[0].consumers()}
-    return release <= _LAST_WITHOUT_INT8_CONVOLUTIONS and not readers.isdisjoint({"Conv", "ConvTranspose"})
+    return lacks_int8_convolutions(context) and not readers.isdisjoint({"Conv", "ConvTranspose"})
+
+
+def lacks_int8_convolutions(context: Context) -> bool:
+    return context.flavour == "rtx" and context.parser.tensorrt.release <= _LAST_WITHOUT_INT8_CONVOLUTIONS
 
 
 def _is_float(node: ir.Node) -> bool:

@@ -1,0 +1,88 @@
+"""Get the models that quantization.py measures, with their published weights and with natural inputs.
+
+    python benchmarks/quantization_models.py FOLDER [NAME...] [--fortunes /usr/share/games/fortunes]
+
+It needs `transformers`, `scikit-image` and Debian's `fortunes`, and not the farm. Each model gets
+FOLDER/NAME/model.onnx, samples/ for the tools, and unseen/ for the table. The two share no text or photo.
+"""
+
+import argparse
+import shutil
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+_MINILM = "Xenova/all-MiniLM-L6-v2"
+_CLASSIFIERS = {"resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch16-224"}
+_TOPICS = {"samples": ("people", "science", "work"), "unseen": ("education", "food", "law", "literature")}
+_PHOTOS = {
+    "samples": ("astronaut.png", "coffee.png", "ihc.png", "motorcycle_left.png", "camera.png", "grass.png"),
+    "unseen": ("chelsea.png", "rocket.jpg", "coins.png", "brick.png", "retina.jpg"),
+}
+_BATCHES = {"samples": 64, "unseen": 100}  # of two padded sentences, or of one crop
+
+
+def minilm(folder: Path, fortunes: Path) -> None:
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(_MINILM, "tokenizer.json"))
+    tokenizer.enable_padding()
+    for part, topics in _TOPICS.items():
+        sayings = (text for topic in topics for text in (fortunes / topic).read_text().split("\n%\n"))
+        texts = [" ".join(text.split()) for text in sayings if 20 < len(text) < 160]
+        for number, pair in enumerate(np.random.default_rng(0).choice(texts, (_BATCHES[part], 2), False)):
+            rows = tokenizer.encode_batch(pair.tolist())
+            np.savez(
+                folder / part / f"{number}.npz",
+                input_ids=[row.ids for row in rows],
+                attention_mask=[row.attention_mask for row in rows],
+                token_type_ids=[row.type_ids for row in rows],
+            )
+    shutil.copyfile(hf_hub_download(_MINILM, "onnx/model.onnx"), folder / "model.onnx")
+
+
+def classifier(name: str, folder: Path) -> None:
+    import skimage
+    import torch
+    from PIL import Image
+    from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+    processor, random = AutoImageProcessor.from_pretrained(name), np.random.default_rng(0)
+    for part, photos in _PHOTOS.items():
+        for number in range(_BATCHES[part]):
+            photo = Image.open(Path(skimage.data_dir, photos[number % len(photos)])).convert("RGB")
+            side = int(min(photo.size) * random.uniform(0.6, 1))
+            left, top = (random.integers(size - side + 1) for size in photo.size)
+            pixels = processor(photo.crop((left, top, left + side, top + side)), return_tensors="pt")
+            np.savez(folder / part / f"{number}.npz", pixel_values=pixels["pixel_values"].numpy())
+    model = AutoModelForImageClassification.from_pretrained(name, attn_implementation="eager").eval()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model,
+            (pixels["pixel_values"],),
+            str(folder / "model.onnx"),
+            input_names=["pixel_values"],
+            output_names=["logits"],
+            opset_version=17,
+            dynamo=False,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", default=["minilm", *_CLASSIFIERS])
+    parser.add_argument("--fortunes", type=Path, default=Path("/usr/share/games/fortunes"))
+    arguments = parser.parse_args()
+    for name in arguments.names:
+        folder = arguments.folder / name
+        for part in _BATCHES:
+            (folder / part).mkdir(parents=True, exist_ok=True)
+        classifier(_CLASSIFIERS[name], folder) if name in _CLASSIFIERS else minilm(folder, arguments.fortunes)
+        print(folder, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""What an engine may lose against the model, and what it was measured to lose."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Literal, cast
+
+from farm.errors import listed
+from farm.records.base import Record
+from farm.units import counted
+
+Measure = Literal["cosine", "top1", "error"]
+QUANTIZED = ("int8", "fp8")
+LEAST_SAMPLES = 8  # to quantize: half calibrate, and half are held out
+MOST_SAMPLES = 512
+FIRST_WITH_FP8 = 89
+_SYNTAX = re.compile(r"(?:(?P<output>.+):)?\s*(?P<measure>cosine|top-?1|error)\s*=(?P<limit>[^=]+)", re.I)
+
+
+class Budget(Record):
+    measure: Measure
+    limit: float  # the most for an error, and the least for the others
+    output: str | None = None  # None stands for each output that can be measured so
+
+    @classmethod
+    def parse(cls, text: str) -> "Budget":
+        """Raises ValueError."""
+        if not (match := _SYNTAX.fullmatch(text.strip())):
+            raise ValueError(
+                f"{text!r:.60} is not cosine=0.99, top1=0.99 or error=0.02, with or without OUTPUT:"
+            )
+        measure, number = cast(Measure, match["measure"].lower().replace("-", "")), match["limit"].strip()
+        try:
+            limit = float(f"{number[:-1].strip()}e-2" if number.endswith("%") else number)
+        except ValueError:
+            limit = math.nan
+        if not 0 <= limit <= 1:
+            raise ValueError(f"{measure} takes a number from 0 to 1, and is given {number!r:.30}")
+        return cls(measure=measure, limit=limit, output=match["output"])
+
+    def __str__(self) -> str:
+        return f"{f'{self.output}:' if self.output else ''}{self.measure}={self.limit}"
+
+
+class Measurement(Record):
+    output: str
+    measure: Measure
+    limit: float
+    value: float
+    rows: int
+    standard_error: float = 0.0
+
+    @property
+    def slack(self) -> float:
+        return self.limit - self.value if self.measure == "error" else self.value - self.limit
+
+    def describe(self) -> str:
+        bound = "at most" if self.measure == "error" else "at least"
+        # A figure that only just misses its limit must not be shown as the limit itself.
+        digits = next((n for n in range(4, 17) if float(f"{self.value:.{n}g}") != self.limit), 4)
+        return f"{self.measure} of {self.output} is {self.value:.{digits}g} (budget: {bound} {self.limit})"
+
+
+class Accuracy(Record):
+    """Against the model as it was given, on samples that calibration did not see."""
+
+    level: Literal["engine", "graph"]
+    samples: int
+    measurements: tuple[Measurement, ...]
+
+    @property
+    def missed(self) -> list[Measurement]:
+        return [found for found in self.measurements if found.slack < 0]
+
+    def describe(self) -> Iterator[str]:
+        yield from (found.describe() for found in self.measurements)
+        where = "the engine" if self.level == "engine" else "its graph on the CPU, and not on the engine"
+        yield f"measured with {counted(self.samples, 'held-out sample')}, on {where}"
+
+
+class LeftLayer(Record):
+    node: str
+    reason: str
+    harm: float | None = None  # the outputs' relative error when this layer alone is quantized
+
+
+class Quantization(Record):
+    """A layer is a matrix multiplication or a convolution that has weights."""
+
+    precision: str
+    layers: int
+    share: float  # of the layers' multiplications, those that are quantized
+    samples: int  # that it was calibrated on
+    left: tuple[LeftLayer, ...] = ()  # in fp32
+
+    @property
+    def quantized(self) -> int:
+        return self.layers - len(self.left)
+
+    def describe(self) -> Iterator[str]:
+        yield (
+            f"{self.quantized} of {counted(self.layers, 'layer')} in {self.precision}, with {self.share:.0%} "
+            f"of their work; calibrated on {counted(self.samples, 'sample')}"
+        )
+        by_reason: dict[str, list[str]] = {}
+        for layer in self.left:
+            harm = "" if layer.harm is None else f" (error {layer.harm:.2g} alone)"
+            by_reason.setdefault(layer.reason, []).append(layer.node + harm)
+        yield from (f"in fp32, {reason}: {listed(names, 12)}" for reason, names in by_reason.items())

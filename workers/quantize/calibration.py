@@ -1,0 +1,72 @@
+"""What each channel of the layers' inputs holds. Samples stream through, and only sums are kept."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+import numpy as np
+
+from farm.workers.graph.nodes import Array
+from farm.workers.quantize.layers import Source
+
+BINS = 64
+_AT_ONCE = 1 << 20  # elements
+
+
+class Channels:
+    """`add` every sample, and then `count` every sample."""
+
+    def __init__(self, channels: int) -> None:
+        self.rows = 0
+        self.low, self.high = np.full(channels, np.inf, np.float32), np.full(channels, -np.inf, np.float32)
+        self._sums, self._squares = np.zeros(channels), np.zeros(channels)
+        self._counts = np.zeros(channels * BINS, np.int64)
+
+    def add(self, rows: Array) -> None:
+        self.rows += len(rows)
+        self.low, self.high = np.minimum(self.low, rows.min(axis=0)), np.maximum(self.high, rows.max(axis=0))
+        self._sums += rows.sum(axis=0, dtype=np.float64)
+        self._squares += np.square(rows, dtype=np.float64).sum(axis=0)
+
+    def count(self, rows: Array) -> None:
+        bins = ((rows - self.low) / np.maximum((self.high - self.low) / BINS, 1e-30)).clip(0, BINS - 1)
+        places = bins.astype(np.intp) + np.arange(len(self.low)) * BINS
+        self._counts += np.bincount(places.ravel("K"), minlength=len(self._counts))
+
+    @property
+    def mean(self) -> Array:
+        return self._sums / self.rows
+
+    @property
+    def variance(self) -> Array:
+        return np.maximum(self._squares / self.rows - self.mean**2, 0)
+
+    @property
+    def histogram(self) -> tuple[Array, Array]:
+        """By channel and bin: the value, and its share of the rows."""
+        shares = self._counts.reshape(-1, BINS) / self.rows
+        return np.linspace(self.low, self.high, BINS, axis=1), shares.astype(np.float32)
+
+
+def calibrate(
+    runs: Callable[[], Iterable[Mapping[str, Array]]], sources: Collection[Source]
+) -> dict[Source, Channels]:
+    """Each call of `runs` goes through the samples. A tensor that never had a finite row is left out."""
+    found: dict[Source, Channels] = {}
+    for take in (Channels.add, Channels.count):
+        for tensors in runs():
+            for name, axis in sources:
+                channels = tensors[name].shape[axis]
+                rows, step = (
+                    np.moveaxis(tensors[name], axis, -1).reshape(-1, channels),
+                    _AT_ONCE // channels + 1,
+                )
+                for start in range(0, len(rows), step):
+                    if len(some := _finite(rows[start : start + step])):
+                        if (name, axis) not in found:
+                            found[name, axis] = Channels(channels)
+                        take(found[name, axis], some)
+    return found
+
+
+def _finite(rows: Array) -> Array:
+    """A position that a mask hides may hold anything."""
+    return rows if np.isfinite(rows).all() else rows[np.isfinite(rows).all(axis=1)]

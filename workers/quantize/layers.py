@@ -1,0 +1,103 @@
+"""The layers of a model: its matrix multiplications and convolutions that have weights."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from farm.workers.convert.context import Context
+from farm.workers.convert.repairs.precision.flow import is_matmul
+from farm.workers.convert.repairs.quantized.pairs import lacks_int8_convolutions
+from farm.workers.graph.facts import HIDDEN_MATMULS
+from farm.workers.graph.nodes import Array, attribute, input_at, operator_of, required_inputs, stored_tensor
+from farm.workers.graph.weightless import in_memory
+
+Source = tuple[str, int]  # a tensor's name, and the axis of its channels
+
+
+@dataclass(frozen=True)
+class Layer:
+    context: Context
+    node: ir.Node
+    size: int  # of its weights
+    obstacle: str | None = None  # why it cannot be quantized
+
+    @property
+    def name(self) -> str:
+        return self.node.name or ""
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.node.op_type == "Conv"
+
+    @property
+    def source(self) -> Source:
+        return required_inputs(self.node, 1)[0].name or "", 1 if self.is_convolution else -1
+
+    @property
+    def output_axis(self) -> int:
+        """Of the weights."""
+        return 0 if self.is_convolution or attribute(self.node, "transB") else 1
+
+    @property
+    def window_rank(self) -> int:
+        return self._stored().ndim - 2
+
+    def work(self, rows: float) -> float:
+        """Its multiplications, for an input with that many places."""
+        return self.size * rows / math.prod(attribute(self.node, "strides", ()))
+
+    def weights(self) -> Array:
+        """By group, output channel, input channel and place in the window."""
+        stored = self._stored()
+        groups, by_output = attribute(self.node, "group", 1), stored.T if self.output_axis else stored
+        return by_output.reshape(groups, len(by_output) // groups, by_output.shape[1], -1)
+
+    def laid_out(self, weights: Array) -> Array:
+        """The inverse of `weights`."""
+        by_output = weights.reshape(-1, *weights.shape[2:])
+        if self.is_convolution:
+            return by_output.reshape(self._stored().shape)
+        return np.ascontiguousarray(by_output[..., 0].T if self.output_axis else by_output[..., 0])
+
+    def _stored(self) -> Array:
+        weights = _constant(self.context, self.node.inputs[1])
+        assert weights is not None
+        return weights
+
+
+def find_layers(context: Context) -> Iterator[Layer]:
+    for node in context.nodes():
+        if is_matmul(node) or node.op_type in HIDDEN_MATMULS:
+            factors = [_constant(context, value) for value in node.inputs[:2]]
+            sizes = [factor.size for factor in factors if factor is not None]
+            if len(sizes) == 1 and sizes[0]:
+                yield Layer(context, node, sizes[0], _obstacle(context, node, factors[-1]))
+
+
+def _obstacle(context: Context, node: ir.Node, weights: Array | None) -> str | None:
+    operator, bias = operator_of(node), input_at(node, 2)
+    if node.graph is not context.model.graph:
+        return "inside an If, Loop or Scan"
+    if operator not in ("MatMul", "Gemm", "Conv"):
+        return f"since {operator} is not quantized"
+    if weights is None or attribute(node, "transA") or (operator != "Conv" and weights.ndim != 2):
+        return "since it does not multiply its input by one matrix"
+    if weights.dtype != np.float32 or not np.isfinite(weights).all():
+        return "since its weights are not finite float32 numbers"
+    if operator != "Conv":
+        return None
+    if bias is not None and context.constant(bias) is None:
+        return "since its bias is computed"
+    if context.task.spec.graph.precision == "fp8":
+        return "since fp8 convolutions have given wrong results"
+    return (
+        "since TensorRT-RTX has no int8 convolution before 1.7" if lacks_int8_convolutions(context) else None
+    )
+
+
+def _constant(context: Context, value: ir.Value | None) -> Array | None:
+    tensor = stored_tensor(value)
+    return context.constant(value) if tensor is None else in_memory(tensor).numpy()

@@ -1,0 +1,102 @@
+"""Rank the layers by the harm that quantizing them does, and leave the fewest that keep the budget."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from farm.records.budget import Budget, Measurement
+from farm.workers.graph.nodes import Array
+from farm.workers.graph.reference import Reference
+from farm.workers.pipeline.task import Holdout
+from farm.workers.quantize.measures import Cases, Meter
+
+_RANKING_SAMPLES = 8
+_MARGIN = 2  # standard errors, so that the budget also holds on a GPU and on other inputs
+
+
+class Probe:
+    """Runs the model with any choice of its layers quantized."""
+
+    def __init__(
+        self, model: Path, switches: Mapping[str, str], cases: Cases, budgets: Sequence[Budget]
+    ) -> None:
+        self._reference = Reference(model)
+        self._folder = model.parent
+        self._switches = switches
+        self._cases = cases
+        self._budgets = budgets
+        self._outputs = list(dict.fromkeys(budget.output or "" for budget in budgets))
+        self._answers: dict[Path, Path] = {}
+
+    def measure(self, quantized: Collection[str], samples: Sequence[Path]) -> Meter:
+        meter = Meter(self._budgets)
+        for path, case in zip(samples, self._cases.of(samples), strict=True):
+            meter.add(case, self._expected(path, case.feed), self._run(case.feed, quantized))
+        return meter
+
+    def _run(self, feed: Mapping[str, Array], quantized: Collection[str]) -> dict[str, Array]:
+        switches = {switch: np.array(layer in quantized) for layer, switch in self._switches.items()}
+        return self._reference.run({**feed, **switches})
+
+    def _expected(self, sample: Path, feed: Mapping[str, Array]) -> dict[str, Array]:
+        """Kept on disk, so that memory does not grow with the samples."""
+        if sample not in self._answers:
+            self._answers[sample] = self._folder / f"answers-{len(self._answers)}.npz"
+            outputs = self._run(feed, ())
+            arrays = (outputs[name] for name in self._outputs)
+            np.savez(
+                self._answers[sample],
+                *(a if a.dtype.isbuiltin == 1 else a.astype(np.float32) for a in arrays),
+            )
+        with np.load(self._answers[sample]) as file:
+            return dict(zip(self._outputs, file.values(), strict=True))
+
+
+@dataclass(frozen=True)
+class Choice:
+    left: dict[str, float]  # each layer's harm, the worst first
+    measurements: tuple[Measurement, ...]
+
+    @property
+    def slack(self) -> float:
+        return min(found.slack for found in self.measurements)
+
+    @property
+    def is_safe(self) -> bool:
+        return all(found.slack >= _MARGIN * found.standard_error for found in self.measurements)
+
+
+def choose_layers(probe: Probe, holdout: Holdout, work: Mapping[str, float], spare: float) -> Choice:
+    """The layers that are left do at most `spare` of the work. If none keeps the budget, this is the best."""
+    harms: dict[str, float] = {}
+
+    @cache
+    def leaving(count: int) -> Choice:
+        left = dict(list(harms.items())[:count])
+        found = probe.measure(work.keys() - left.keys(), holdout.held_out).measurements()
+        print(f"with {count} layer(s) left in fp32: {'; '.join(own.describe() for own in found)}")
+        tried.append(Choice(left, found))
+        return tried[-1]
+
+    tried: list[Choice] = []
+    if leaving(0).is_safe:
+        return leaving(0)
+    alone = {name: probe.measure({name}, holdout.calibration[:_RANKING_SAMPLES]).harm() for name in work}
+    for name in sorted(alone, key=alone.__getitem__, reverse=True):
+        if work[name] <= spare:
+            harms[name] = alone[name]
+            spare -= work[name]
+    too_few, enough = 0, len(harms)
+    # Where no choice has room to spare, one that only just keeps the budget will do.
+    keeps = (lambda c: c.is_safe) if leaving(enough).is_safe else (lambda c: c.slack >= 0)
+    if keeps(leaving(0)):
+        return leaving(0)
+    if not keeps(leaving(enough)):
+        return max(tried, key=lambda choice: choice.slack)
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if keeps(leaving(middle)) else (middle, enough)
+    return leaving(enough)

@@ -1,0 +1,84 @@
+"""Measure what was built against its budget: the engine where one ran, and otherwise its graph."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from farm.errors import InputError, ModelError
+from farm.records.budget import Accuracy
+from farm.records.results import BuildResult
+from farm.runtime.onnx_session import OnnxRuntimeError
+from farm.units import counted
+from farm.workers.graph.reference import Reference
+from farm.workers.pipeline.stage import Host, Stage
+from farm.workers.pipeline.task import BuildTask, Built, Conversion
+from farm.workers.quantize.measures import Cases, Meter, budgets_by_output
+from farm.workers.verify.candidates import Candidate, ConvertedGraphs, Engines
+
+
+@dataclass(frozen=True)
+class Measured:
+    accuracy: Accuracy
+
+    def findings(self) -> dict[str, Any]:
+        warnings = tuple(
+            f"top1={found.limit} was measured on {counted(found.rows, 'row')} of {found.output}, too few to "
+            "tell it from 1: give more samples"
+            for found in self.accuracy.measurements
+            if found.measure == "top1" and 0 < found.rows * (1 - found.limit) < 0.999
+        )
+        return {"accuracy": self.accuracy, "warnings": warnings}
+
+
+def has_budget(task: BuildTask, result: BuildResult) -> bool:
+    return task.holdout is not None and result.verification.outcome != "mismatch"
+
+
+def measure_budget(
+    task: BuildTask, host: Host, conversion: Conversion, built: Built, result: BuildResult
+) -> Measured:
+    """A budget that is missed is returned, not raised."""
+    on_gpu = result.verification.level == "engine" and result.verification.cases > 0
+    with host.gpu() if on_gpu else nullcontext():
+        # Kernels for each sample's own shape would take half a second each to compile.
+        candidate = (
+            Engines(task, result, specializes=False)
+            if on_gpu
+            else ConvertedGraphs(task, conversion, built, result)
+        )
+        try:
+            return Measured(_measure(task, conversion, candidate))
+        except OnnxRuntimeError as error:
+            raise ModelError(
+                f"the budget cannot be measured, since onnxruntime does not run the samples: {error}",
+                "check the samples, or drop --budget",
+                code="not-compared",
+            ) from error
+
+
+def _measure(task: BuildTask, conversion: Conversion, candidate: Candidate) -> Accuracy:
+    assert task.holdout is not None
+    original = task.holdout.original or conversion.reference_path(task)
+    meter = Meter(budgets_by_output(task.holdout.budgets, conversion.signature, original))
+    cases = Cases(task, conversion.model_copy(update={"reference_file": str(original.absolute())}))
+    reference, samples = Reference(original), 0
+    candidate.open()
+    for case in filter(candidate.takes, cases.of(task.holdout.held_out)):
+        meter.add(case, reference.run(case.feed), candidate.runs(case)[""])
+        samples += 1
+    if not samples:
+        raise InputError("no held-out sample fits the engine's profiles", "give samples of those shapes")
+    return Accuracy(level=candidate.level, samples=samples, measurements=meter.measurements())
+
+
+def require_budget(result: BuildResult) -> None:
+    if result.accuracy and (missed := result.accuracy.missed):
+        what = "engine" if result.accuracy.level == "engine" else "converted graph"
+        raise ModelError(
+            f"the {what} does not keep the budget: {'; '.join(found.describe() for found in missed)}",
+            "loosen --budget, or use a higher --precision",
+            code="over-budget",
+        )
+
+
+MEASURE = Stage("verify", measure_budget, when=has_budget)
