@@ -10,7 +10,7 @@ import typer
 from farm.cli import options
 from farm.cli.job_views import budget_rows, plan_rows, show_rows, tensor_rows
 from farm.cli.output import print_error, print_json, say
-from farm.cli.submit import request_options, tell
+from farm.cli.submit import by_precision, request_options, tell
 from farm.errors import InputError
 from farm.models.source import LocalModel
 from farm.records.request import Request
@@ -57,8 +57,9 @@ def check(
     """Say what a submit would do, and all that stands in its way. Nothing is queued."""
     settings, flags = Settings.load(), request_options(context)
     requests = [
-        Request.of({"model": model, "target": target or None, **flags})
+        Request.of({"model": model, "target": target or None, **own})
         for model in dict.fromkeys(models)
+        for own in by_precision(model, flags)
         for target in dict.fromkeys(targets or [""])
     ]
     previews = []
@@ -103,6 +104,7 @@ def _preview(
         spec = spec.model_copy(update={"target": "rtx"})
         warnings.append(f"{asked} cannot be built here, so the model was checked for rtx, which lacks more")
     model_name = f"{request.model} ({request.part})" if request.part else request.model
+    model_name += f" in {request.precision}" if request.name else ""  # one of several precisions
     start = Preview(model=model_name, target=asked, warnings=tuple(warnings), errors=tuple(errors))
     return preview(local_task(spec, path, samples, folder, settings), start, has_shapes=not errors)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from farm.cli.output import warn
 from farm.errors import InputError
 
 _INSTEAD = {
@@ -38,6 +39,10 @@ class BuildCommand(TyperCommand):
             raise InputError(
                 f"farm {self.name} has no {', '.join(found)}",
                 "; ".join(f"for {flag}, {self._advice(text)}" for flag, text in found.items()),
+            )
+        if sum(argument.partition("=")[0] == "--precision" for argument in args) > 1:
+            warn(
+                ["--precision is repeated, and the last one wins; --precision fp16,int8 makes a job for each"]
             )
         return super().parse_args(ctx, args)
 

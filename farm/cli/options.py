@@ -84,7 +84,7 @@ Headroom = Annotated[
 Targets = Annotated[Texts, _texts("Engine", "T", "rtx, rtx:sm89, trt:sm90 or trt:sm90@10.16.", "--target")]
 Precision = Annotated[
     str | None,
-    _option("Engine", "P", "fp16, bf16, fp32, int8 or fp8; the model's own by default.", "--precision"),
+    _option("Engine", "P[,P]", "fp16, bf16, fp32, int8 or fp8; the model's own by default.", "--precision"),
 ]
 Budget = Annotated[
     Texts,

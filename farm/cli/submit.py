@@ -12,7 +12,7 @@ from farm.cli.output import print_json, say, table, warn
 from farm.client.backend import Backend
 from farm.client.submission import Submission
 from farm.errors import InputError
-from farm.records.request import Entry, Request
+from farm.records.request import Entry, Request, precisions_in
 from farm.settings import Settings
 
 
@@ -103,8 +103,9 @@ def _entries(
     if file is None:
         several = len(models) > 1
         return [
-            Entry({"model": model, "target": target, **flags}, model if several else "", shares_flags=several)
+            Entry({"model": model, "target": target, **own}, model if several else "", shares_flags=several)
             for model in dict.fromkeys(models)
+            for own in by_precision(model, flags)
             for target in (dict.fromkeys(targets) if targets else [None])
         ]
     if models:
@@ -112,6 +113,17 @@ def _entries(
     from farm.submit.batch_file import read_batch_file
 
     return read_batch_file(file, flags | ({"target": targets} if targets else {}))
+
+
+def by_precision(model: str, flags: dict[str, Any]) -> list[dict[str, Any]]:
+    """`--precision fp16,int8` asks for a job in each, named as a batch file would name them."""
+    precisions = precisions_in(flags.get("precision"))
+    if len(precisions) == 1:
+        return [flags | {"precision": precisions[0]}]
+    from farm.models.source import default_name
+
+    name = (flags.get("name") or default_name(model))[:190]
+    return [flags | {"precision": precision, "name": f"{name}-{precision}"} for precision in precisions]
 
 
 def check_output(output: Path | None, *, is_fetched: bool) -> None:

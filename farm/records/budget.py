@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Literal, cast
 
-from farm.errors import listed
+from farm.errors import InputError, did_you_mean, listed
 from farm.records.base import Record
 from farm.units import counted
 
@@ -40,6 +40,13 @@ class Budget(Record):
 
     def __str__(self) -> str:
         return f"{f'{self.output}:' if self.output else ''}{self.measure}={self.limit}"
+
+    def require_output(self, outputs: Collection[str]) -> None:
+        if self.output and self.output not in outputs:
+            raise InputError(
+                f"--budget {self}: the model has no output {self.output}",
+                f"{did_you_mean(self.output, outputs)}its outputs are {listed(outputs)}",
+            )
 
 
 class Measurement(Record):

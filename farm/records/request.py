@@ -55,13 +55,22 @@ def _precision(value: Any) -> Any:
     return _PRECISION_SPELLINGS.get(_word(value), _word(value)) if isinstance(value, str) else value
 
 
+def precisions_in(value: Any) -> list[Any]:
+    """A flag or a batch file may name several, each for a job of its own. With none, this is [None]."""
+    given = value if isinstance(value, list | tuple) else [value]
+    words = [word for own in given for word in (isinstance(own, str) and _names(own)) or [own]]
+    return list({str(_precision(word)): word for word in words}.values()) or [None]
+
+
 def _names(value: Any) -> Any:
     return tuple(name.strip() for text in _several(value) for name in str(text).split(",") if name.strip())
 
 
 def _budgets(value: Any) -> Any:
     """Of two for one output and measure, the last wins."""
-    texts = [f"{k}={v}" for k, v in value.items()] if isinstance(value, Mapping) else _names(value)
+    if isinstance(value, Mapping):
+        value = [f"{measure}={limit}" for measure, limit in value.items()]
+    texts = _names(value if isinstance(value, list | tuple) else str(value))
     return tuple(sorted({(b.output, b.measure): str(b) for b in map(Budget.parse, texts)}.values()))
 
 
@@ -219,6 +228,8 @@ def _plain(problem: Mapping[str, Any]) -> OptionError:
         return OptionError(option, f"{option}: {problem['ctx']['error']}", hint)
     if option == "precision" and str(problem["input"]) in ("int4", "fp4"):
         hint = "quantize the model first; one with Q/DQ nodes is built as it is"
+    if option == "precision" and "," in str(problem["input"]):
+        hint = "a job has one precision: make a request for each, as submit_batch takes them"
     should = problem["msg"].replace("Input should", "it should").replace("String should", "it should")
     return OptionError(
         option, f"{option.replace('_', ' ')} cannot be {problem['input']!r:.60}: {should}", hint

@@ -9,7 +9,7 @@ from typing import Any
 
 from farm.errors import InputError, did_you_mean, one_error
 from farm.models.source import default_name
-from farm.records.request import Entry, Request
+from farm.records.request import Entry, Request, precisions_in
 from farm.submit.yaml_text import Value, read_yaml
 
 MOST_JOBS = 10_000
@@ -89,7 +89,10 @@ class _BatchFile:
         origins = {key: value.place for key, value in written.items() if key not in self._flags}
         models = self._models(place, options.get("model"))
         shares_flags = len(models) > 1 or not (own.keys() & _SHAPE_KEYS)
-        targets, precisions = (_as_list(options.get(axis)) or [None] for axis in _AXES)
+        targets, precisions = (
+            _as_list(options.get("target")) or [None],
+            precisions_in(options.get("precision")),
+        )
         for model, precision, target in product(models, precisions, targets):
             chosen = options | {"model": model, "target": target, "precision": precision}
             if len(precisions) > 1 and isinstance(model, str):

@@ -12,6 +12,7 @@ from farm.host.digests import FileMemory, hash_file
 from farm.host.machine import local_capabilities
 from farm.models.repository import PARTS
 from farm.models.source import LocalModel, default_name, read_model
+from farm.records.budget import Budget
 from farm.records.request import Request
 from farm.records.shape_request import Observation
 from farm.records.signature import Signature
@@ -187,6 +188,8 @@ class Preparer:
         request.verify_options()
         model, export = self.read_model(request), self._exporter.export(request)
         _check_frozen_names(request, model.signature)
+        for budget in map(Budget.parse, request.budget):
+            budget.require_output(request.outputs or [tensor.name for tensor in model.signature.outputs])
         shapes = self._collect(request, model, export, ignore_unknown_names)
         preprocessor = self._exporter.preprocessor(request)
         return Prepared(

@@ -42,6 +42,14 @@ def convolution(x_zero, kernels, w_zero):
     return written(text, {"x": floats(2, 3, 8, 8)}, scale=F(0.0213), zero=x_zero, **weights)
 
 
+def scalar(code, zero):
+    """As `quantize_static` leaves the constants of attention and Gelu."""
+    text = (
+        "(float[n, 4] x) => (float[n, 4] y) { factor = DequantizeLinear(c, scale, zero) y = Mul(x, factor) }"
+    )
+    return written(text, {"x": floats(2, 4)}, 19, c=code, scale=F(0.1), zero=zero)
+
+
 def nbits(bits, *rest, rows=80, block=32):
     blocks = -(-rows // block)
     packed, scales = integers(U8, 8, blocks, block * bits // 8), floats(8 * blocks, scale=0.02)
@@ -78,6 +86,12 @@ TIES = {
     ),
     "dynamic": one_node("DynamicQuantizeLinear", Fed(_around_ties(F(5 / 255)).clip(-2, 2)), **_DYNAMIC),
     "dynamic-half-steps": one_node("DynamicQuantizeLinear", Fed(F(np.arange(-30, 21) / 10)), **_DYNAMIC),
+}
+
+SCALARS = {
+    "scalar-int8": scalar(I8(5), I8(0)),
+    "scalar-centred": scalar(U8(140), U8(128)),
+    "scalar-fp8": scalar(*np.array([5, 0], ml_dtypes.float8_e4m3fn)),
 }
 
 # Their results are floats, or sums that are exact.
@@ -169,6 +183,7 @@ EXACT = {
     "8-bit": nbits(8, integers(U8, 8 * 3)),
     "gather-int4": gather_blocks(_NIBBLES, _NIBBLES[:, :2].copy()),
     "gather-packed": gather_blocks(integers(U8, 10, 16), bits=4),
+    **SCALARS,
 }
 
 # Their results are codes, of which one near a tie may round the other way.

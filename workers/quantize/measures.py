@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from farm.errors import InputError, did_you_mean, listed
+from farm.errors import InputError
 from farm.records.budget import Budget, Measure, Measurement
 from farm.records.profile import Bounds
 from farm.records.signature import Signature
@@ -138,11 +138,7 @@ def budgets_by_output(given: Sequence[Budget], signature: Signature, model: Path
     default = Budget(measure="cosine" if suited("cosine") else "top1", limit=DEFAULT_LIMIT)
     chosen: dict[tuple[str, Measure], Budget] = {}
     for budget in sorted(given or [default], key=lambda budget: budget.output is not None):
-        if budget.output and budget.output not in types:
-            raise InputError(
-                f"--budget {budget}: the model has no output {budget.output}",
-                f"{did_you_mean(budget.output, types)}its outputs are {listed(types)}",
-            )
+        budget.require_output(types)
         names = (
             [n for n in suited(budget.measure) if n == budget.output]
             if budget.output

@@ -4,7 +4,7 @@ import pytest
 from farm.host import tensorrt_api
 from farm.workers.convert import convert
 from farm.workers.job import run_pipeline
-from tests.support.quantized_examples import EXACT, ROUNDED, TIES, W
+from tests.support.quantized_examples import EXACT, ROUNDED, SCALARS, TIES, W
 from tests.support.rewrites import (
     Fed,
     assert_conversion_matches,
@@ -46,6 +46,13 @@ def operators_after(example, folder):
 def test_symmetric_pairs_keep_int8_and_only_their_bias_becomes_float(name, tmp_path):
     operators = operators_after(EXACT[name], tmp_path)
     assert (operators.count("QuantizeLinear"), operators.count("DequantizeLinear")) == (1, 2)
+
+
+@pytest.mark.parametrize("name", SCALARS)
+def test_a_quantized_scalar_builds(name, tmp_path):
+    result = run_pipeline(SCALARS[name].task(tmp_path))
+    assert "quantized-weight" in [repair.name for repair in result.repairs]
+    assert (result.verification.outcome, result.warnings) == ("passed", ())
 
 
 def test_a_symmetric_model_goes_to_the_parser_untouched(tmp_path):

@@ -6,6 +6,9 @@ from farm.errors import ModelError
 from farm.records.budget import FIRST_WITH_FP8
 from farm.records.targets import RTX_CAPABILITIES, Target
 from farm.workers.convert.context import Context
+from farm.workers.convert.repairs.quantized.pairs import code_type
+
+_FP8 = ir.DataType.FLOAT8E4M3FN
 
 
 def require_fp8(target: Target) -> None:
@@ -18,7 +21,9 @@ def require_fp8(target: Target) -> None:
 
 
 def warn_of_cards_without_fp8(context: Context) -> None:
-    if not (context.nodes("DequantizeLinear") and context.may_have(ir.DataType.FLOAT8E4M3FN)):
+    if not (context.nodes("DequantizeLinear") and context.may_have(_FP8)):
+        return
+    if all(code_type(node) != _FP8 for node in context.nodes("DequantizeLinear")):
         return
     require_fp8(context.task.target)
     if context.task.target.capability is None:

@@ -79,7 +79,11 @@ def _is_foreign_quantizer(context: Context, node: ir.Node) -> bool:
 
 
 def _is_foreign_dequantizer(context: Context, node: ir.Node) -> bool:
-    producer = required_inputs(node, 1)[0].producer()
+    source = required_inputs(node, 1)[0]
+    # The parser gives a stored scalar a dimension first, and the builder allows nothing between it and a DQ.
+    if (stored := stored_tensor(source)) is not None and not stored.shape.rank():
+        return True
+    producer = source.producer()
     is_direct = producer is None or producer.op_type in ("Constant", "QuantizeLinear")
     is_native = is_direct and _is_symmetric(context, node) and not _needs_missing_kernel(context, node)
     return not _is_float(node) and not is_native

@@ -1,0 +1,95 @@
+import numpy as np
+import onnx
+import pytest
+
+from farm.errors import InputError
+from farm.models.onnx_file import signature_of
+from farm.records.budget import Budget, Measurement
+from farm.records.request import Request
+from farm.workers.cases.making import Case
+from farm.workers.quantize.measures import Meter, budgets_by_output, sums_of
+from tests.support.quantizing import chain
+
+NAN, INF = np.nan, np.inf
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "visible", "figures"),
+    [
+        ([[3.0, 4], [1, 0]], [[4.0, 3], [1, 0]], None, (0.98, 0.5, (2 / 26) ** 0.5)),
+        ([[3.0, 4], [1, 0]], [[6.0, 8], [NAN, 9]], [[True], [False]], (1, 1, 1)),
+        ([[1.0, 0], [1, 0]], [[1.0, 0], [NAN, 0]], None, (0.5, 0.5, 0.5**0.5)),
+        ([[1.0, -INF], [0, 0]], [[1.0, -1e4], [0, 0]], None, (1, 1, 0)),
+        ([[[[3.0]], [[4]]]], [[[[4.0]], [[3]]]], None, (0.96, 0, 2**0.5 / 5)),
+        ([[3.0], [4]], [[4.0], [3]], None, (0.96, 1, 2**0.5 / 5)),  # scores make one vector
+        ([[1.0, 2]], [[1.0, 2], [1, 2]], None, (0, 0, 1)),
+        ([7, 8, 9, 1], [7, 8, 9, 2], None, (0.75, 0.75, 0.5)),
+    ],
+)
+def test_each_measure(expected, actual, visible, figures):
+    sums = sums_of(np.array(expected), np.array(actual), visible and np.array(visible))
+    assert [sums.value(measure) for measure in ("cosine", "top1", "error")] == pytest.approx(figures)
+
+
+def metered(budget, pairs):
+    meter = Meter([Budget.parse(budget)])
+    for expected, actual in pairs:
+        meter.add(Case("", dict), {"y": np.array(expected)}, {"y": np.array(actual)})
+    return meter.measurements()[0]
+
+
+def test_the_standard_error_is_that_of_a_mean_over_samples():
+    found = metered("y:top1=0.5", [([1], [own]) for own in (1, 1, 1, 0)])
+    assert (found.value, found.slack, found.standard_error) == pytest.approx((0.75, 0.25, 0.25))
+
+
+def test_one_score_has_no_top_class():
+    with pytest.raises(InputError, match="one number in each row"):
+        metered("y:top1=0.5", [([[1.0]], [[2.0]])])
+
+
+def test_a_near_miss_is_not_shown_as_the_limit():
+    assert (
+        "is 0.989999 "
+        in Measurement(output="y", measure="cosine", limit=0.99, value=0.989999, rows=1).describe()
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "chosen"),
+    [
+        ([], ["y:cosine=0.99"]),
+        (["label:top1=0.8", "top1=0.9"], ["y:top1=0.9", "label:top1=0.8"]),
+        (["z:error=0.1"], "has no output z"),
+        (["label:cosine=0.9"], "no values of a type that suits it"),
+    ],
+)
+def test_which_outputs_a_budget_is_for(given, chosen, tmp_path):
+    model = chain("y = MatMul(x, a) label = ArgMax<axis=1>(y)", "float[n, 32] y, int64[n, 1] label")
+    onnx.save(model, tmp_path / "m.onnx")
+    arguments = list(map(Budget.parse, given)), signature_of(model), tmp_path / "m.onnx"
+    if isinstance(chosen, str):
+        with pytest.raises(InputError, match=chosen):
+            budgets_by_output(*arguments)
+    else:
+        assert list(map(str, budgets_by_output(*arguments))) == chosen
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        ["Top-1 = 95%", "out:0:error=.02"],
+        "top1=0.5, out:0:error=2e-2,top1=0.95",
+        {"top1": 0.95, "out:0:error": 0.02},
+    ],
+)
+def test_a_budget_has_one_spelling(given):
+    assert Request.of({"model": "m", "budget": given}).budget == ("out:0:error=0.02", "top1=0.95")
+
+
+@pytest.mark.parametrize(
+    "given", ["cosine", "cosine=99", "cosine=nan", "error=-1", "l2=0.1", "top1=", 0.99, [None]]
+)
+def test_a_bad_budget_is_refused(given):
+    with pytest.raises(InputError, match="budget: "):
+        Request.of({"model": "m", "budget": given})
