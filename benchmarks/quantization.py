@@ -1,7 +1,7 @@
 """The accuracy of the farm's int8 and fp8 graphs beside onnxruntime's, on inputs that no tool saw.
 
     python benchmarks/quantization_models.py FOLDER
-    python -m benchmarks.quantization FOLDER [NAME...] [--only TEXT]
+    python -m benchmarks.quantization FOLDER [NAME...] [--only REGEX] [--modelopt PYTHON]
 
 All graphs run in onnxruntime on the CPU, unoptimized. The farm calibrates on half of samples/ and holds
 out the rest. The others calibrate on all of it. `--memory` gives the farm's peak for 16 and 160 samples.
@@ -9,9 +9,10 @@ out the rest. The others calibrate on all of it. `--memory` gives the farm's pea
 
 import argparse
 import logging
+import re
 import resource
+import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
@@ -37,6 +38,20 @@ from farm.workers.stages import STAGES
 _BUDGETS = {"minilm": "cosine=0.99", "resnet50": "top1=0.95", "vit": "top1=0.95"}
 _FP8_BUDGETS = _BUDGETS | {"minilm": "cosine=0.995"}
 _LAYERS = ("MatMul", "Gemm", "Conv")
+_MODELOPT = """
+import sys, numpy
+from modelopt.onnx.quantization import quantize
+from onnxruntime.quantization import CalibrationDataReader
+mode, model, output, *samples = sys.argv[1:]
+class Reader(CalibrationDataReader):
+    def rewind(self): self.feeds = (dict(numpy.load(path)) for path in samples)
+    def get_first(self): return dict(numpy.load(samples[0]))
+    def get_next(self): return next(self.feeds, None)
+reader = Reader()
+reader.rewind()
+quantize(model, mode, calibration_data_reader=reader, calibration_eps=["cpu"], output_path=output,
+         high_precision_dtype="fp32")
+"""
 
 
 def by_farm(precision: str, budget: str, model: Path, samples: Sequence[Path], scratch: Path) -> Path:
@@ -82,18 +97,46 @@ def by_onnxruntime(method: str | None, model: Path, samples: Sequence[Path], scr
     return scratch / "model.onnx"
 
 
-def tools(name: str) -> Iterator[tuple[str, Callable[[Path, Sequence[Path], Path], Path]]]:
+def by_modelopt(python: Path, mode: str, model: Path, samples: Sequence[Path], scratch: Path) -> Path:
+    """Its defaults, but that what it does not quantize stays in fp32, as in the farm."""
+    command = [python, "-c", _MODELOPT, mode, model, scratch / "model.onnx", *samples]
+    ran = subprocess.run(command, capture_output=True, text=True)
+    if ran.returncode:
+        raise ValueError(ran.stderr.strip().splitlines()[-1])
+    return scratch / "model.onnx"
+
+
+def tools(
+    name: str, modelopt: Path | None
+) -> Iterator[tuple[str, Callable[[Path, Sequence[Path], Path], Path]]]:
     yield f"farm int8, {_BUDGETS[name]}", partial(by_farm, "int8", _BUDGETS[name])
     yield "farm int8, every layer", partial(by_farm, "int8", "error=1")
     yield f"farm fp8, {_FP8_BUDGETS[name]}", partial(by_farm, "fp8", _FP8_BUDGETS[name])
     yield "onnxruntime int8, symmetric defaults", partial(by_onnxruntime, None)
     for method in ("MinMax", "Percentile"):
         yield f"onnxruntime int8, tuned, {method}", partial(by_onnxruntime, method)
+    for mode in ("int8", "fp8") if modelopt else ():
+        yield f"ModelOpt {mode}", partial(by_modelopt, modelopt, mode)
+
+
+def with_float_weights(model: Path) -> onnx.ModelProto:
+    """The same numbers. onnxruntime would dequantize the weights in every run."""
+    proto = onnx.load(model)
+    stored = {weight.name: weight for weight in proto.graph.initializer}
+    stored |= {n.output[0]: n.attribute[0].t for n in proto.graph.node if n.op_type == "Constant"}
+    for node in [n for n in proto.graph.node if n.op_type == "DequantizeLinear" and n.input[0] in stored]:
+        codes, step, *zero = (onnx.numpy_helper.to_array(stored[n]).astype(np.float32) for n in node.input)
+        axis = next((a.i for a in node.attribute if a.name == "axis"), 1) % max(codes.ndim, 1)
+        shape = [-1 if own == axis else 1 for own in range(codes.ndim)]
+        weights = (codes - (zero[0].reshape(shape) if zero else 0)) * step.reshape(shape)
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(weights), node.output[0]))
+        proto.graph.node.remove(node)
+    return proto
 
 
 def outputs_of(model: Path, inputs: Sequence[Path]) -> Any:
     """A row for each image, or for each token that is not padding."""
-    reference, rows = Reference(model), []
+    reference, rows = Reference(model, edited=with_float_weights(model)), []
     for path in inputs:
         feed = dict(np.load(path))
         [output] = reference.run(feed).values()
@@ -111,6 +154,7 @@ def scores(expected: Any, actual: Any) -> str:
 def quantized_layers(model: Path) -> int:
     graph = onnx.load(model, load_external_data=False).graph
     stored = {weight.name for weight in graph.initializer}
+    stored |= {n.output[0] for n in graph.node if n.op_type == "QuantizeLinear" and n.input[0] in stored}
     weights = {n.output[0] for n in graph.node if n.op_type == "DequantizeLinear" and n.input[0] in stored}
     return sum(node.op_type in _LAYERS and node.input[1] in weights for node in graph.node)
 
@@ -125,7 +169,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=list(_BUDGETS))
-    parser.add_argument("--only", default="", help="the rows whose tool has this text")
+    parser.add_argument("--only", default="", help="the rows whose tool matches this")
+    parser.add_argument(
+        "--modelopt", type=Path, help="the Python of an environment with nvidia-modelopt[onnx]"
+    )
     parser.add_argument("--memory", action="store_true")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
@@ -138,19 +185,19 @@ def main() -> None:
                     peak = pool.submit(peak_memory, model, (samples + unseen)[:count]).result()
                 print(f"{name}, {count} samples: {peak} MiB")
             continue
-        print("| Model | Tool | Layers | Cosine | Top 1 | Error | Seconds |")
+        print("| Model | Tool | Layers | Cosine | Top 1 | Error |")
         expected = outputs_of(model, unseen)
-        for label, quantize in (tool for tool in tools(name) if arguments.only in tool[0]):
+        for label, quantize in (
+            tool for tool in tools(name, arguments.modelopt) if re.search(arguments.only, tool[0])
+        ):
             with tempfile.TemporaryDirectory() as scratch:
-                started = time.monotonic()
                 try:
                     made = quantize(model, samples, Path(scratch))
                 except (FarmError, ValueError) as error:
                     print(f"| {name} | {label} | fails: {str(error).splitlines()[0]} |", flush=True)
                     continue
-                seconds = time.monotonic() - started
                 found = f"{quantized_layers(made)} | {scores(expected, outputs_of(made, unseen))}"
-                print(f"| {name} | {label} | {found} | {seconds:.0f} |", flush=True)
+                print(f"| {name} | {label} | {found} |", flush=True)
 
 
 if __name__ == "__main__":

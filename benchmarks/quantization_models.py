@@ -20,7 +20,8 @@ _PHOTOS = {
     "samples": ("astronaut.png", "coffee.png", "ihc.png", "motorcycle_left.png", "camera.png", "grass.png"),
     "unseen": ("chelsea.png", "rocket.jpg", "coins.png", "brick.png", "retina.jpg"),
 }
-_BATCHES = {"samples": 64, "unseen": 100}  # of two padded sentences, or of one crop
+_PAIRS = {"samples": 64, "unseen": 100}  # of sentences, padded to the longer
+_CROPS = {"samples": 40, "unseen": 60}
 
 
 def minilm(folder: Path, fortunes: Path) -> None:
@@ -32,7 +33,7 @@ def minilm(folder: Path, fortunes: Path) -> None:
     for part, topics in _TOPICS.items():
         sayings = (text for topic in topics for text in (fortunes / topic).read_text().split("\n%\n"))
         texts = [" ".join(text.split()) for text in sayings if 20 < len(text) < 160]
-        for number, pair in enumerate(np.random.default_rng(0).choice(texts, (_BATCHES[part], 2), False)):
+        for number, pair in enumerate(np.random.default_rng(0).choice(texts, (_PAIRS[part], 2), False)):
             rows = tokenizer.encode_batch(pair.tolist())
             np.savez(
                 folder / part / f"{number}.npz",
@@ -49,9 +50,10 @@ def classifier(name: str, folder: Path) -> None:
     from PIL import Image
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
-    processor, random = AutoImageProcessor.from_pretrained(name), np.random.default_rng(0)
+    processor = AutoImageProcessor.from_pretrained(name)
     for part, photos in _PHOTOS.items():
-        for number in range(_BATCHES[part]):
+        random = np.random.default_rng(0)
+        for number in range(_CROPS[part]):
             photo = Image.open(Path(skimage.data_dir, photos[number % len(photos)])).convert("RGB")
             side = int(min(photo.size) * random.uniform(0.6, 1))
             left, top = (random.integers(size - side + 1) for size in photo.size)
@@ -78,7 +80,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for name in arguments.names:
         folder = arguments.folder / name
-        for part in _BATCHES:
+        for part in _PAIRS:
             (folder / part).mkdir(parents=True, exist_ok=True)
         classifier(_CLASSIFIERS[name], folder) if name in _CLASSIFIERS else minilm(folder, arguments.fortunes)
         print(folder, flush=True)

@@ -13,7 +13,7 @@ from farm.workers.graph.reference import Reference
 from farm.workers.pipeline.task import Holdout
 from farm.workers.quantize.measures import Cases, Meter
 
-_RANKING_SAMPLES = 8
+_RANKING_SAMPLES = 4
 _MARGIN = 2  # standard errors, so that the budget also holds on a GPU and on other inputs
 
 
