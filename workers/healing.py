@@ -55,7 +55,7 @@ def heal(pipeline: Pipeline, run: Callable[[Pipeline], Any]) -> None:
         found = attempt.result.verification
         print(f"with it: {found.reason or found.outcome}")
         if found.level == first.level and found.outcome == "passed" and attempt.result.cures:
-            _adopt(attempt, pipeline, f"the first build failed, and was healed: {first.reason}")
+            adopt(attempt, pipeline, f"the first build failed, and was healed: {first.reason}")
             return
         if found.culprit and found.culprit.confirmed:
             kept, excess, cures = (*kept, cure), worst_excess(found), iter([*_cures(attempt), *cures])
@@ -108,7 +108,8 @@ def _names(nodes: list[ir.Node]) -> frozenset[str]:
     return frozenset(node.name or "" for node in nodes)
 
 
-def _adopt(attempt: Pipeline, pipeline: Pipeline, note: str) -> None:
+def adopt(attempt: Pipeline, pipeline: Pipeline, note: str) -> None:
+    """The attempt's engine and findings replace the pipeline's."""
     source, destination = attempt[BuildTask].folder, pipeline[BuildTask].folder
     result: BuildResult = attempt.result
     first = pipeline.result.partition

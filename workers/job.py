@@ -18,6 +18,10 @@ def run_job(pipeline: Pipeline) -> BuildResult:
         from farm.workers.healing import heal
 
         heal(pipeline, _run)
+    if (accuracy := pipeline.result.accuracy) and accuracy.missed and given.heal:
+        from farm.workers.budgeting import keep_budget
+
+        keep_budget(pipeline, _run)
     result = pipeline.result
     require_budget(result)
     found = result.verification

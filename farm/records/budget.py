@@ -88,7 +88,7 @@ class Accuracy(Record):
 class LeftLayer(Record):
     node: str
     reason: str
-    harm: float | None = None  # the outputs' relative error when this layer alone is quantized
+    harm: float | None = None  # the outputs' relative error when this layer alone has the lower precision
 
 
 class Quantization(Record):

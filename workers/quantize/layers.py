@@ -1,17 +1,21 @@
 """The layers of a model: its matrix multiplications and convolutions that have weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import median
 
 import numpy as np
 import onnx_ir as ir
 
 from farm.workers.convert.context import Context
+from farm.workers.convert.repairs import fused
 from farm.workers.convert.repairs.precision.flow import is_matmul
+from farm.workers.convert.repairs.precision.widening import widen
 from farm.workers.convert.repairs.quantized.pairs import lacks_int8_convolutions
 from farm.workers.graph.facts import HIDDEN_MATMULS
 from farm.workers.graph.nodes import Array, attribute, input_at, operator_of, required_inputs, stored_tensor
+from farm.workers.graph.opsets import WORKING_OPSET
 from farm.workers.graph.weightless import in_memory
 
 Source = tuple[str, int]  # a tensor's name, and the axis of its channels
@@ -68,6 +72,22 @@ class Layer:
         return weights
 
 
+def expose_layers(context: Context, opset: int = WORKING_OPSET) -> None:
+    """Take layers out of fused operators, and compute in fp32: Q/DQ nodes in an fp16 graph have given NaN."""
+    for run in fused.PASSES:
+        run(context)
+    widen(context)
+    context.prepare(opset)
+
+
+def shares_of_work(layers: Sequence[Layer], rows: Mapping[Source, int]) -> dict[str, float]:
+    """An input whose rows were not counted is taken to have the usual number."""
+    usual = median(rows.values()) if rows else 1
+    work = {layer.name: layer.work(max(rows.get(layer.source, usual), 1)) for layer in layers}
+    total = sum(work.values())
+    return {name: own / total for name, own in work.items()}
+
+
 def find_layers(context: Context) -> Iterator[Layer]:
     for node in context.nodes():
         if is_matmul(node) or node.op_type in HIDDEN_MATMULS:
@@ -91,11 +111,10 @@ def _obstacle(context: Context, node: ir.Node, weights: Array | None) -> str | N
         return None
     if bias is not None and context.constant(bias) is None:
         return "since its bias is computed"
-    if context.task.spec.graph.precision == "fp8":
-        return "since fp8 convolutions have given wrong results"
-    return (
-        "since TensorRT-RTX has no int8 convolution before 1.7" if lacks_int8_convolutions(context) else None
-    )
+    precision = context.task.spec.graph.precision
+    if precision == "int8" and lacks_int8_convolutions(context):
+        return "since TensorRT-RTX has no int8 convolution before 1.7"
+    return "since fp8 convolutions have given wrong results" if precision == "fp8" else None
 
 
 def _constant(context: Context, value: ir.Value | None) -> Array | None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from statistics import median
 
 from farm.errors import ModelError, listed
 from farm.records.budget import LeftLayer, Quantization
@@ -12,21 +12,18 @@ from farm.records.signature import Signature
 from farm.runtime.onnx_session import OnnxRuntimeError
 from farm.workers.convert.context import Context
 from farm.workers.convert.driver import opened
-from farm.workers.convert.repairs import fused
-from farm.workers.convert.repairs.precision.widening import widen
 from farm.workers.convert.repairs.quantized.fp8 import require_fp8
 from farm.workers.graph.facts import is_quantized
 from farm.workers.graph.nodes import Array
 from farm.workers.graph.reference import Reference
 from farm.workers.pipeline.task import BuildTask, Conversion, Holdout
 from farm.workers.quantize.calibration import calibrate
-from farm.workers.quantize.layers import Layer, Source, find_layers
+from farm.workers.quantize.layers import Layer, Source, expose_layers, find_layers, shares_of_work
 from farm.workers.quantize.measures import Cases, budgets_by_output
 from farm.workers.quantize.scales import FORMATS, FP8, choose_scaling
-from farm.workers.quantize.search import Probe, choose_layers
-from farm.workers.quantize.writing import Scalings, write_quantized, write_switches
+from farm.workers.quantize.search import FOR_THE_BUDGET, LEAST_SHARE, Probe, choose_layers
+from farm.workers.quantize.writing import Scalings, quantized_alone, write_quantized, write_switches
 
-LEAST_SHARE = 0.5  # of the layers' work. With less, the engine is a float engine.
 _CODE = "unsupported-precision"
 
 
@@ -83,15 +80,14 @@ class _Quantizer:
         layers = [
             own if own.obstacle or own.source in rows else replace(own, obstacle=unseen) for own in layers
         ]
-        usual = median(rows.values()) if rows else 1
-        work = {layer.name: layer.work(rows.get(layer.source, usual)) for layer in layers}
-        able = {layer.name: work[layer.name] / sum(work.values()) for layer in layers if not layer.obstacle}
+        work = shares_of_work(layers, rows)
+        able = {layer.name: work[layer.name] for layer in layers if not layer.obstacle}
         if sum(able.values()) < LEAST_SHARE:
             raise self._too_little(layers, sum(able.values()))
         harms = self._search(able, scalings)
         chosen = [layer for layer in layers if layer.name in able.keys() - harms.keys()]
         names = {layer.name: context.origin_of(layer.node)[0] for layer in layers}
-        left = [LeftLayer(node=names[n], reason="to keep the budget", harm=harm) for n, harm in harms.items()]
+        left = [LeftLayer(node=names[n], reason=FOR_THE_BUDGET, harm=harm) for n, harm in harms.items()]
         left += [LeftLayer(node=names[own.name], reason=own.obstacle) for own in layers if own.obstacle]
         write_quantized(chosen, scalings, self._format)
         context.record(
@@ -119,10 +115,7 @@ class _Quantizer:
                 f"drop --precision {self._precision} to build it as it is, or submit the float model",
                 code=_CODE,
             )
-        for run in fused.PASSES:
-            run(context)
-        widen(context)  # TensorRT-RTX has given NaN for Q/DQ nodes in an fp16 graph
-        context.prepare(self._format.opset)
+        expose_layers(context, self._format.opset)
         return list(find_layers(context))
 
     def _calibrate(self, layers: Sequence[Layer]) -> tuple[Scalings, dict[Source, int]]:
@@ -145,21 +138,17 @@ class _Quantizer:
         """The layers to leave, with their harm."""
         path, copy = self._floats.with_name("probe.onnx"), Context(self._context.task, self._floats)
         copy.infer()
-        switches = write_switches(
-            [own for own in find_layers(copy) if own.name in shares], scalings, self._format
-        )
+        layers = [layer for layer in find_layers(copy) if layer.name in shares]
+        switches = write_switches(layers, partial(quantized_alone, scalings, self._format))
         copy.save(path)
-        del copy
+        del copy, layers  # they hold the weights
         probe = Probe(path, switches, self._cases, self._budgets)
-        choice = choose_layers(probe, self._holdout, shares, sum(shares.values()) - LEAST_SHARE)
-        if choice.slack < 0:
-            missed = "; ".join(found.describe() for found in choice.measurements if found.slack < 0)
-            raise ModelError(
-                f"the budget cannot be kept with half of the work or more in {self._precision}. "
-                f"At best, with {len(shares) - len(choice.left)} of {len(shares)} layers quantized, {missed}",
-                "loosen --budget, give more samples, or use --precision fp16",
-                code="over-budget",
-            )
+        choice = choose_layers(
+            lambda left: probe.measure(shares.keys() - left, self._holdout.held_out).measurements(),
+            partial(probe.harm, self._holdout.calibration),
+            shares,
+        )
+        choice.require_budget(self._precision, len(shares))
         return choice.left
 
     def _too_little(self, layers: Sequence[Layer], share: float) -> ModelError:

@@ -1,24 +1,27 @@
 """Rank the layers by the harm that quantizing them does, and leave the fewest that keep the budget."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from farm.errors import ModelError
 from farm.records.budget import Budget, Measurement
 from farm.workers.graph.nodes import Array
 from farm.workers.graph.reference import Reference
-from farm.workers.pipeline.task import Holdout
 from farm.workers.quantize.measures import Cases, Meter
 
+LEAST_SHARE = 0.5  # of the layers' work. With less, the engine is not of the precision that was asked for.
+FOR_THE_BUDGET = "to keep the budget"
+_ROUNDING = 1e-9
 _RANKING_SAMPLES = 4
 _MARGIN = 2  # standard errors, so that the budget also holds on a GPU and on other inputs
 
 
 class Probe:
-    """Runs the model with any choice of its layers quantized."""
+    """Runs the model with any choice of its layers in the lower precision."""
 
     def __init__(
         self, model: Path, switches: Mapping[str, str], cases: Cases, budgets: Sequence[Budget]
@@ -36,6 +39,9 @@ class Probe:
         for path, case in zip(samples, self._cases.of(samples), strict=True):
             meter.add(case, self._expected(path, case.feed), self._run(case.feed, quantized))
         return meter
+
+    def harm(self, samples: Sequence[Path], layer: str) -> float:
+        return self.measure({layer}, samples[:_RANKING_SAMPLES]).harm()
 
     def _run(self, feed: Mapping[str, Array], quantized: Collection[str]) -> dict[str, Array]:
         switches = {switch: np.array(layer in quantized) for layer, switch in self._switches.items()}
@@ -68,27 +74,40 @@ class Choice:
     def is_safe(self) -> bool:
         return all(found.slack >= _MARGIN * found.standard_error for found in self.measurements)
 
+    def require_budget(self, precision: str, layers: int) -> None:
+        if missed := "; ".join(found.describe() for found in self.measurements if found.slack < 0):
+            raise ModelError(
+                f"the budget cannot be kept with half of the work or more in {precision}. "
+                f"At best, with {layers - len(self.left)} of {layers} layers in {precision}, {missed}",
+                "loosen --budget, or use a higher --precision",
+                code="over-budget",
+            )
 
-def choose_layers(probe: Probe, holdout: Holdout, work: Mapping[str, float], spare: float) -> Choice:
-    """The layers that are left do at most `spare` of the work. If none keeps the budget, this is the best."""
+
+def choose_layers(
+    measure: Callable[[Collection[str]], tuple[Measurement, ...]],
+    harm_of: Callable[[str], float],
+    shares: Mapping[str, float],
+) -> Choice:
+    """`measure` is given the layers to leave in fp32. If no choice keeps the budget, this gives the best."""
     harms: dict[str, float] = {}
+    tried: list[Choice] = []
 
     @cache
     def leaving(count: int) -> Choice:
         left = dict(list(harms.items())[:count])
-        found = probe.measure(work.keys() - left.keys(), holdout.held_out).measurements()
+        found = measure(left)
         print(f"with {count} layer(s) left in fp32: {'; '.join(own.describe() for own in found)}")
         tried.append(Choice(left, found))
         return tried[-1]
 
-    tried: list[Choice] = []
     if leaving(0).is_safe:
         return leaving(0)
-    alone = {name: probe.measure({name}, holdout.calibration[:_RANKING_SAMPLES]).harm() for name in work}
+    alone, spare = {name: harm_of(name) for name in shares}, sum(shares.values()) - LEAST_SHARE
     for name in sorted(alone, key=alone.__getitem__, reverse=True):
-        if work[name] <= spare:
+        if shares[name] <= spare + _ROUNDING:
             harms[name] = alone[name]
-            spare -= work[name]
+            spare -= shares[name]
     too_few, enough = 0, len(harms)
     # Where no choice has room to spare, one that only just keeps the budget will do.
     keeps = (lambda c: c.is_safe) if leaving(enough).is_safe else (lambda c: c.slack >= 0)

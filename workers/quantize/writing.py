@@ -1,6 +1,6 @@
 """Put Q/DQ nodes on the two factors of a layer, which is where TensorRT fuses them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -23,19 +23,21 @@ def write_quantized(layers: Iterable[Layer], scalings: Scalings, format_: Format
         b.replace(layer.node, [_product(b, layer, inputs[layer.source], scaling, format_, as_codes=True)])
 
 
-def write_switches(layers: Iterable[Layer], scalings: Scalings, format_: Format) -> dict[str, str]:
-    """Quantize each layer only while a new input is true. Returns the inputs' names, by layer."""
+def quantized_alone(scalings: Scalings, format_: Format, b: Builder, layer: Layer) -> ir.Value:
+    scaling = scalings[layer.source]
+    return _product(b, layer, _rounded_input(b, layer, scaling, format_), scaling, format_, as_codes=False)
+
+
+def write_switches(layers: Iterable[Layer], lowered: Callable[[Builder, Layer], ir.Value]) -> dict[str, str]:
+    """Each layer is `lowered` only while a new input is true. Returns the inputs' names, by layer."""
     switches = {}
     for layer in layers:
-        node, scaling = layer.node, scalings[layer.source]
+        node = layer.node
         b, on, off = (layer.context.builder(node) for _ in range(3))
         switch = b.parameter(ir.DataType.BOOL, ())
         layer.context.model.graph.inputs.append(switch)
         switches[layer.name] = switch.name or ""
-        rounded = _product(
-            on, layer, _rounded_input(on, layer, scaling, format_), scaling, format_, as_codes=False
-        )
-        bodies = on.body([], [rounded]), off.body([], off.again(node, *node.inputs))
+        bodies = on.body([], [lowered(on, layer)]), off.body([], off.again(node, *node.inputs))
         for body in bodies:
             body.outputs[0].dtype, body.outputs[0].shape = ir.DataType.FLOAT, None
         b.replace(node, [b.If(switch, then_branch=bodies[0], else_branch=bodies[1])])

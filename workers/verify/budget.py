@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from farm.errors import InputError, ModelError
-from farm.records.budget import Accuracy
+from farm.records.budget import Accuracy, Quantization
 from farm.records.results import BuildResult
 from farm.runtime.onnx_session import OnnxRuntimeError
 from farm.units import counted
@@ -19,6 +19,7 @@ from farm.workers.verify.candidates import Candidate, ConvertedGraphs, Engines
 @dataclass(frozen=True)
 class Measured:
     accuracy: Accuracy
+    layers: Quantization | None = None  # where some had to leave half precision
 
     def findings(self) -> dict[str, Any]:
         warnings = tuple(
@@ -27,7 +28,8 @@ class Measured:
             for found in self.accuracy.measurements
             if found.measure == "top1" and 0 < found.rows * (1 - found.limit) < 0.999
         )
-        return {"accuracy": self.accuracy, "warnings": warnings}
+        layers = {"quantization": self.layers} if self.layers else {}
+        return {"accuracy": self.accuracy, "warnings": warnings, **layers}
 
 
 def has_budget(task: BuildTask, result: BuildResult) -> bool:

@@ -14,6 +14,7 @@ from farm.workers.quantize.holdout import split_samples
 from tests.support import quantizing as models
 from tests.support.fused_examples import FUSED
 from tests.support.quantizing import chain, quantized, rows, task_for
+from tests.support.repairs import unhealed
 
 HAS_INT8_CONVOLUTIONS = tensorrt_api.load("rtx").release >= (1, 7)
 
@@ -81,18 +82,26 @@ def test_only_the_harmful_layer_stays_in_fp32(tmp_path):
 
 
 def test_an_impossible_budget_fails_with_the_best_figure(tmp_path):
-    with pytest.raises(ModelError, match=r"with 2 of 4 layers quantized, error of y is 0\.0\d+ ") as raised:
+    with pytest.raises(ModelError, match=r"with 2 of 4 layers in int8, error of y is 0\.0\d+ ") as raised:
         quantized(task_for(tmp_path, models.with_a_fragile_layer(), "int8", "error=0.001"))
     assert raised.value.code == "over-budget"
 
 
-def test_half_precision_is_held_to_a_budget(tmp_path):
-    [found] = run_pipeline(
-        task_for(tmp_path, models.perceptron(), "fp16", "error=0.002")
-    ).accuracy.measurements
-    assert 1e-4 < found.value < 0.002
-    with pytest.raises(ModelError, match=r"does not keep the budget: error of y is 0\.00"):
-        run_pipeline(task_for(tmp_path / "bf16", models.perceptron(), "bf16", "error=0.002"))
+def test_half_precision_leaves_the_harmful_layer_in_fp32(tmp_path):
+    task = task_for(tmp_path, models.with_a_fragile_layer(), "bf16", "error=0.02")
+    result = run_pipeline(task)
+    assert [(layer.node, layer.harm > 0.05) for layer in result.quantization.left] == [("frail", True)]
+    assert [cure.nodes for cure in result.cures] == [("big", "h", "frail")]
+    assert 0.001 < result.accuracy.measurements[0].value < 0.02
+    assert {path.name for path in task.folder.iterdir() if path.is_dir()} == {"healed"}
+
+
+def test_half_precision_fails_a_budget_that_it_cannot_keep(tmp_path):
+    task = task_for(tmp_path, chain("y = MatMul(x, a)"), "fp16", "error=0.0001")
+    with pytest.raises(ModelError, match=r"with 1 of 1 layers in fp16, error of y is 0\.000[2-9]"):
+        run_pipeline(task)
+    with pytest.raises(ModelError, match=r"graph does not keep the budget: error of y is 0\.000[2-9]"):
+        run_pipeline(unhealed(task))
 
 
 def test_masked_positions_are_left_out(tmp_path):
@@ -137,7 +146,7 @@ def test_no_sample_both_calibrates_and_is_held_out(tmp_path):
 def test_ten_times_the_samples_take_no_more_memory(tmp_path):
     def peak(count):
         def feed(seed):
-            return {"x": models.normal(seed, 1024, models.WIDTH)}
+            return {"x": models.normal(seed, 512, models.WIDTH)}
 
         task = task_for(tmp_path / str(count), models.perceptron(), feed=feed, count=count)
         tracemalloc.start()
