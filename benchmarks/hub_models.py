@@ -2,7 +2,7 @@
 
     python benchmarks/hub_models.py --texts FILE --images DIR --audio DIR [--only WORD...] [--home DIR]
 
-It needs the torch front end, and downloads 2.9 GB.
+It needs the torch front end, and downloads the models.
 """
 
 import argparse

@@ -28,5 +28,6 @@ def test_the_engine_gives_pytorchs_results(farm, monkeypatch, kind):
     checked = job.wait().report.verification
     assert (checked.level, checked.outcome, "PyTorch" in checked.notes[0]) == ("engine", "passed", True)
     images = torch.randn(7, 3, 8, 8)
-    found = Engine.load(job.fetch("out")).run({"input": images.numpy()})["output"]
+    engine = Engine.load(job.fetch("out"))
+    found = engine.run({engine.inputs[0].name: images.numpy()})["output"]
     np.testing.assert_allclose(found, module(images).detach(), atol=5e-3)
