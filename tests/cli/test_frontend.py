@@ -36,7 +36,7 @@ def test_an_interrupted_or_outdated_install_does_not_count(cli, paddle, receipt)
     paddle.python.touch()
     if receipt is not None:
         (paddle.folder / "installed.txt").write_text(receipt)
-    assert installed(cli) == {"tensorflow": False, "paddle": False}
+    assert installed(cli) == {"tensorflow": False, "paddle": False, "torch": False}
 
 
 def test_a_failed_install_says_why_and_does_not_count(cli, paddle):
