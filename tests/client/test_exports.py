@@ -28,6 +28,7 @@ def calls(tmp_path, monkeypatch):
         if asked[-1] == "export":
             Path(folder, "model.onnx").write_bytes(graph.read_bytes())
         elif shapes:
+            assert shapes == {"x": (2, 8)}  # small, and inside the profile
             np.savez(Path(folder, "sample.npz"), x=np.ones(shapes["x"], np.float32))
         else:
             x = np.load(sample)["x"]
@@ -44,7 +45,6 @@ def test_one_export_serves_every_target_and_its_tokenizer_comes_along(farm, cli,
     line = ("submit", "repo", "--dim", "batch=1:3:4", "--json")
     [first] = cli(*line, "-o", "out").json
     assert calls == ["export", "make_up", "answer"]
-    assert [np.load(file)["x"].shape for file in farm.settings.home.glob("exports/*/sample.npz")] == [(2, 8)]
     assert (first["verification"]["outcome"], "PyTorch" in first["verification"]["notes"][0]) == (
         "passed",
         True,
