@@ -9,10 +9,10 @@ from farm.workers.convert.context import Context
 from farm.workers.convert.diagnosis.blockers import find_blocked_nodes
 from farm.workers.convert.diagnosis.report import diagnose
 from farm.workers.convert.options import apply_options
-from farm.workers.convert.repairs import cures, fused, operators, quantized
-from farm.workers.convert.repairs.control_flow import branches, loop_ends, loops, sequences
+from farm.workers.convert.repairs import bounded, cures, fused, operators, quantized
+from farm.workers.convert.repairs.control_flow import branches, hoisting, loop_ends, loops, sequences
 from farm.workers.convert.repairs.kernels import joins, one_dimensional, signed_products
-from farm.workers.convert.repairs.operators import axes, functions, masks, nonzero
+from farm.workers.convert.repairs.operators import axes, functions, masks, nonzero, suppression
 from farm.workers.convert.repairs.precision import apply_precision
 from farm.workers.convert.repairs.precision.split_matmuls import split_matmuls
 from farm.workers.convert.repairs.tensors import (
@@ -44,7 +44,7 @@ _TIERS: Sequence[Sequence[Pass]] = (
     # The graph's structure, which decides the ranks and sizes that the later tiers go by.
     (
         branches.settle_branches,
-        branches.compute_both_branches,
+        suppression.limit_to_what_is_read,
         sequences.repair_loops_over_sequences,
         sequences.read_through_sequences,
         sequences.read_through_optionals,
@@ -56,6 +56,8 @@ _TIERS: Sequence[Sequence[Pass]] = (
         axes.name_squeezed_axes,
         masks.assign_with_where,
     ),
+    (hoisting.compute_both_branches,),
+    (bounded.bound_sizes,),
     # Single operators, in the order that their folders give.
     (*fused.PASSES, *quantized.PASSES, *operators.PASSES),
     # Ranks and axes.

@@ -50,14 +50,18 @@ def any_of(b: Builder, mask: ir.Value) -> ir.Value:
     return b.Greater(b.ReduceSum(b.cast(mask, INT32), keepdims=0), 0)
 
 
+def in_slots(b: Builder, slots: ir.Value, chosen: ir.Value, length: Size) -> ir.Value:
+    """The positions of the chosen entries of a vector, each put in its slot. A spare last slot takes the rest."""
+    blank = expand(b, b.constant(0), length + 1)
+    return b.ScatterElements(blank, b.Where(chosen, slots, length.scalar()), positions(length))
+
+
 def place(b: Builder, slots: ir.Value, chosen: ir.Value, length: Size, count: ir.Value) -> ir.Value:
     """The positions of the `count` chosen entries of a vector, each put in its slot.
 
     A Slice is the one layer through which TensorRT-RTX gives a tensor a size that depends on the data.
     """
-    spare = length.scalar()
-    blank = expand(b, b.constant(0), length + 1)
-    placed = b.ScatterElements(blank, b.Where(chosen, slots, spare), positions(length))
+    placed = in_slots(b, slots, chosen, length)
     count = b.Reshape(b.cast(count, INT64), [1])
     # TensorRT computes a size on the host if it can, and wants the inputs there. A scatter stops it.
     return b.Slice(placed, [0], b.ScatterElements(count, np.zeros(1, np.int64), count), [0])

@@ -21,7 +21,7 @@ REDUCTIONS = tuple(
     for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 )
 # The inputs whose values decide the shape of an operator's result.
-_SIZING_INPUTS = {
+SIZING_INPUTS = {
     "ConstantOfShape": (0,),
     "Expand": (1,),
     "NonZero": (0,),
@@ -171,7 +171,7 @@ def with_bodies(node: ir.Node) -> Iterator[ir.Node]:
 
 
 def sizing_inputs(node: ir.Node) -> list[ir.Value | None]:
-    return [value for i, value in enumerate(node.inputs) if i in _SIZING_INPUTS.get(operator_of(node), ())]
+    return [value for i, value in enumerate(node.inputs) if i in SIZING_INPUTS.get(operator_of(node), ())]
 
 
 def copied(node: ir.Node, *names: str) -> dict[str, ir.Attr]:

@@ -25,15 +25,20 @@ def compact_positions(node: ir.Node, b: Builder) -> Replacement:
     (data,) = required_inputs(node, 1)
     if not rank_of(data) or data.dtype is None:
         return None
-    flags = b.Reshape(as_mask(b, data), [-1])
-    ones, total = b.cast(flags, _INT32), b.size(flags, 0)
+    ordered, count = set_positions_first(b, as_mask(b, data))
+    return b.Slice(coordinates(b, ordered, data), [0], b.Min(as_data(b, count), b.size(ordered, 0)), [1])
+
+
+def set_positions_first(b: Builder, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """All positions in the flattened mask, with those that are set first, and how many these are."""
+    flags = b.Reshape(mask, [-1])
+    ones = b.cast(flags, _INT32)
     positions = b.arange(b.size(flags, 0))
     before = b.cast(b.Sub(b.CumSum(ones, 0), ones), _INT64)
-    count = b.cast(as_data(b, b.ReduceSum(ones)), _INT64)
+    count = b.cast(b.ReduceSum(ones), _INT64)
     # The unset positions go behind the set ones, so that no two are written to one place.
     places = b.Where(flags, before, b.Add(count, b.Sub(positions, before)))
-    ordered = b.ScatterElements(positions, places, positions)
-    return b.Slice(coordinates(b, ordered, data), [0], b.Min(count, total), [1])
+    return b.ScatterElements(positions, places, positions), count
 
 
 def as_mask(b: Builder, data: ir.Value) -> ir.Value:

@@ -119,9 +119,13 @@ def _elements_addressed(
     return reshape(b, flat, count), count, rank
 
 
-def _neutral(b: Builder, reduction: str, dtype: ir.DataType) -> ir.Value:
+def neutral_of(reduction: str, dtype: ir.DataType) -> float:
     lowest, highest = extremes(dtype)
-    return b.constant({"mul": 1, "max": lowest, "min": highest}.get(reduction, 0), dtype)
+    return {"mul": 1, "max": lowest, "min": highest}.get(reduction, 0)
+
+
+def _neutral(b: Builder, reduction: str, dtype: ir.DataType) -> ir.Value:
+    return b.constant(neutral_of(reduction, dtype), dtype)
 
 
 def _with_neutral_row(b: Builder, reduction: str, updates: ir.Value) -> ir.Value:

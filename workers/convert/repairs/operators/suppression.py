@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from farm.workers.convert.idioms import DATA_DEPENDENT, FLOAT, INT32, INT64, any_of, place, repeat_while
+from farm.workers.convert.idioms import DATA_DEPENDENT, FLOAT, INT32, INT64, any_of, as_data, in_slots, repeat_while
 from farm.workers.convert.rewriting import Builder, Context, rewrite
 from farm.workers.convert.sizes import expand, positions, product, reshape, sizes_of
-from farm.workers.graph.nodes import attribute, input_at, required_inputs
+from farm.workers.graph.nodes import attribute, input_at, required_inputs, subgraphs_of
 
 _MOST_CANDIDATES = 5000
 
@@ -32,7 +32,13 @@ def _layer_will_not_do(context: Context, node: ir.Node) -> bool:
     when=_layer_will_not_do,
 )
 def non_max_suppression(node: ir.Node, b: Builder) -> ir.Value:
-    boxes, scores = (b.cast(value, FLOAT) for value in required_inputs(node, 2))
+    kept, count = kept_boxes(node, b, *required_inputs(node, 2))
+    return b.Slice(kept, [0], b.Min(as_data(b, count), b.size(kept, 0)), [0])
+
+
+def kept_boxes(node: ir.Node, b: Builder, boxes: ir.Value, scores: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """A row for every score, with the node's result first, and the number of rows in that."""
+    boxes, scores = b.cast(boxes, FLOAT), b.cast(scores, FLOAT)
     most, overlap, floor = (
         reshape(b, given) if (given := input_at(node, index)) else b.constant(default)
         for index, default in ((2, 0), (3, 0.0), (4, -np.inf))
@@ -64,9 +70,40 @@ def non_max_suppression(node: ir.Node, b: Builder) -> ir.Value:
     is_kept = b.Greater(kept_at, -1)
     per_class = b.ReduceSum(b.cast(is_kept, INT32), [1])
     slots = b.Add(b.cast(b.Sub(b.CumSum(per_class, 0), per_class), INT64), kept_at)
-    flat = place(b, reshape(b, slots, total), reshape(b, is_kept, total), total, b.ReduceSum(per_class))
+    flat = in_slots(b, reshape(b, slots, total), reshape(b, is_kept, total), total)
     strides = b.vector((classes * count).value, count.value, 1)
-    return b.Mod(b.Div(b.Unsqueeze(flat, [1]), strides), b.vector(*(size.value for size in sizes)))
+    rows = b.Div(b.Unsqueeze(b.Slice(flat, [0], total.vector()), [1]), b.Max(strides, 1))
+    rows = b.Mod(rows, b.Max(b.vector(*(size.value for size in sizes)), 1))
+    return rows, reshape(b, b.cast(b.ReduceSum(per_class), INT64), 1)
+
+
+def limit_to_what_is_read(context: Context) -> None:
+    """Exporters let it keep every box, and then slice off the best few. Each box costs an iteration."""
+    for node in context.nodes("NonMaxSuppression"):
+        given, read = context.constant(input_at(node, 2)), _rows_read(context, node.outputs[0])
+        if given is not None and read is not None and read < given.item():
+            b = context.builder(node)
+            node.replace_input_with(2, b.constant([read]))
+            b.insert_before(node)
+            context.record("suppression-limit", "NonMaxSuppression stops at the last box that is read", [node])
+
+
+def _rows_read(context: Context, value: ir.Value) -> int | None:
+    graph = value.graph
+    if value.is_graph_output():
+        holders = (n for n in context.nodes("If") if graph in subgraphs_of(n) and not value.uses())
+        holder = next(holders, None)
+        return _rows_read(context, holder.outputs[list(graph.outputs).index(value)]) if holder and graph else None
+    if len(value.uses()) != 1 or value.uses()[0].idx:
+        return None
+    reader = value.uses()[0].node
+    given = [None if (found := context.constant(v)) is None else found.ravel().tolist() for v in reader.inputs[1:]]
+    if reader.op_type == "Slice" and given[:1] == [[0]] and given[2:] in ([], [[0]], [[0], [1]]):
+        return int(given[1][0]) if given[1] and given[1][0] > 0 else None
+    along_columns = (attribute(reader, "axis") == 1 and reader.op_type == "Gather") or (
+        reader.op_type == "Squeeze" and [1] in (*given, list(attribute(reader, "axes", ())))
+    )
+    return _rows_read(context, reader.outputs[0]) if along_columns or reader.op_type in ("Cast", "Identity") else None
 
 
 def _edges(b: Builder, node: ir.Node, boxes: ir.Value) -> list[ir.Value]:

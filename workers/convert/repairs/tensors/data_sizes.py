@@ -5,7 +5,68 @@ import onnx_ir as ir
 from farm.workers.convert.context import Context
 from farm.workers.convert.diagnosis.causes import FLOAT_DECIDES_SHAPE
 from farm.workers.convert.idioms import as_data
-from farm.workers.graph.nodes import sizing_inputs, static_shape
+from farm.workers.graph.nodes import (
+    SIZING_INPUTS,
+    operator_of,
+    sizing_inputs,
+    static_shape,
+    subgraphs_of,
+    with_bodies,
+)
+
+SELECTING = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
+_MEASURING = ("Shape", "Size")
+_DRAWING = ("Random", "Bernoulli", "Multinomial")
+
+
+class Flow:
+    """Which values shapes alone do not decide, and which have a size that they do not. It needs the shapes."""
+
+    def __init__(self, context: Context) -> None:
+        self.data = data_inputs(context)
+        self.sized: set[ir.Value] = set()
+        self.sources: list[ir.Node] = []  # the nodes that take a size from the data
+        self._follow(context.model.graph)
+
+    @staticmethod
+    def makes_data(node: ir.Node, data: set[ir.Value]) -> bool:
+        reads = (value for inner in with_bodies(node) for value in inner.inputs)
+        is_opaque = node.op_type in ("Loop", "Scan") or node.op_type.startswith(_DRAWING)
+        return is_opaque or (node.op_type not in _MEASURING and not data.isdisjoint(reads))
+
+    def _follow(self, graph: ir.Graph) -> None:
+        for node in graph:
+            shaping = list(node.inputs[:1] if node.op_type.startswith("Scatter") else node.inputs)
+            for body in subgraphs_of(node):
+                self.data.update(body.inputs)
+                self._follow(body)
+                shaping += body.outputs
+            is_source = operator_of(node) in SELECTING or not self.data.isdisjoint(sizing_inputs(node))
+            if is_source:
+                self.sources.append(node)
+            if is_source or not self.sized.isdisjoint(shaping):
+                self.sized.update(value for value in node.outputs if static_shape(value) is None)
+                self.data.update(node.outputs)
+            elif self.makes_data(node, self.data):
+                self.data.update(node.outputs)
+
+
+def data_inputs(context: Context) -> set[ir.Value]:
+    return {value for value in context.model.graph.inputs if not _may_be_shape_tensor(value)}
+
+
+def may_size_by_data(context: Context) -> bool:
+    """A first look at the model as it was read, which spares most models the time to load their graph."""
+    if context.edits or context.proto.functions or len(context.graphs_as_read) > 1:
+        return bool(context.nodes(*SELECTING, *SIZING_INPUTS))
+    data = {t.name for t in context.signature.inputs if t.is_dynamic or t.dtype not in ("int32", "int64")}
+    for node in context.proto.graph.node:
+        sizing = SIZING_INPUTS.get(node.op_type, ())
+        if node.op_type in SELECTING or any(n in data for at, n in enumerate(node.input) if at in sizing):
+            return True
+        if node.op_type not in _MEASURING and not data.isdisjoint(node.input):
+            data.update(node.output)
+    return False
 
 
 def read_float_inputs_as_data(context: Context) -> None:
@@ -44,7 +105,7 @@ def data_sized_resizes(context: Context) -> list[ir.Node]:
 
 
 def _trace_sizes(context: Context) -> tuple[list[ir.Node], set[ir.Value]]:
-    data = {value for value in context.model.graph.inputs if not _may_be_shape_tensor(value)}
+    data = data_inputs(context)
     sized: set[ir.Value] = set()  # tensors of such a size, and what is computed from their shapes
     sources = []
     for node in context.nodes():

@@ -1,0 +1,193 @@
+"""Apply the rules node by node. The old nodes stay until the end, since the counts are read from them."""
+
+import onnx_ir as ir
+
+from farm.workers.convert.builder import Builder
+from farm.workers.convert.context import Context
+from farm.workers.convert.repairs.bounded import compute_rules, index_rules, layout_rules  # noqa: F401
+from farm.workers.convert.repairs.bounded.counts import counted, number
+from farm.workers.convert.repairs.bounded.knowledge import Knowledge
+from farm.workers.convert.repairs.bounded.padded import Padded, fitted, is_trim, trimmed
+from farm.workers.convert.repairs.bounded.rules import RULES
+from farm.workers.convert.repairs.tensors.data_sizes import SELECTING, Flow, data_inputs, may_size_by_data
+from farm.workers.convert.rewriting import CannotRepairError
+from farm.workers.convert.sizes import Size, size_along
+from farm.workers.graph.nodes import (
+    attribute,
+    input_at,
+    is_used,
+    operator_of,
+    sizing_inputs,
+    subgraphs_of,
+    with_bodies,
+)
+
+_FIRST_STATE = 2
+
+
+def bound_sizes(context: Context) -> None:
+    if not may_size_by_data(context):
+        return
+    context.infer()
+    if not any(_is_source(context, node) for node in Flow(context).sources):
+        return
+    context.prepare()
+    walk = _Walk(context)
+    walk.through(context.model.graph)
+    walk.finish()
+
+
+def _is_source(context: Context, node: ir.Node) -> bool:
+    """TensorRT proper has its own layers for such sizes, which serve outside of bodies."""
+    is_wanted = context.flavour == "rtx" or node.graph is not context.model.graph
+    return is_wanted and operator_of(node) in RULES and not is_trim(node)
+
+
+class _Walk:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._b = context.builder()
+        self._known = Knowledge(self._b, data_inputs(context))
+        self._results: dict[ir.Node, list[Padded]] = {}
+
+    def through(self, graph: ir.Graph) -> None:
+        data = self._known.data
+        for node in list(graph):
+            self._b.origin = node
+            reads = [value for inner in with_bodies(node) for value in inner.inputs]
+            is_padded = any(value in self._known.padded for value in reads)
+            is_sized = operator_of(node) in SELECTING or not data.isdisjoint(sizing_inputs(node))
+            if node in self._results:
+                is_padded = True
+            elif operator_of(node) == "Loop":
+                self._loop(node)
+            elif bodies := list(subgraphs_of(node)):
+                for body in bodies:
+                    data.update(body.inputs)
+                    self.through(body)
+            elif is_padded or (is_sized and _is_source(self._context, node)):
+                self._apply_rule(node)
+            if is_padded or Flow.makes_data(node, data):
+                data.update(node.outputs)
+
+    def finish(self) -> None:
+        """Each old node gives way to its results at their true sizes. Those that nothing needs are dropped."""
+        context = self._context
+        for node, results in self._results.items():
+            b = context.builder(node)
+            b.replace(node, [trimmed(b, result) for result in results])
+            if lowering := index_rules.LOWERINGS.get(node.op_type):
+                context.record(lowering.name, lowering.description, [node], cost=lowering.cost)
+            else:
+                context.record(
+                    "bounded-sizes",
+                    "tensors whose size depends on the data are kept at their greatest size, with a count",
+                    [node],
+                    cost="these nodes always do the work of the greatest size",
+                )
+
+    def _apply_rule(self, node: ir.Node) -> None:
+        rule = RULES.get(operator_of(node))
+        try:
+            found = rule(self._known, node) if rule else None
+        except CannotRepairError:
+            found = None
+        self._known.forget_entries()
+        results = [found] if isinstance(found, Padded) else list(found or ())
+        if not results or any(x.value.shape is None or x.value.type is None for x in results):
+            self._b.discard()
+            return
+        self._b.insert_before(node)
+        self._note(node, results)
+
+    def _note(self, node: ir.Node, results: list[Padded]) -> None:
+        self._results[node] = results
+        self._known.data.update(node.outputs)
+        self._known.padded.update((old, x) for old, x in zip(node.outputs, results, strict=False) if x.counts)
+
+    def _loop(self, node: ir.Node) -> None:
+        """States keep their shapes, and so their counts. What is stacked has one count in all iterations."""
+        known, b = self._known, self._b
+        body: ir.Graph = attribute(node, "body")
+        known.data.update(body.inputs)
+        self._note_counter(node, body.inputs[0])
+        parameters = body.inputs[_FIRST_STATE:]
+        firsts = [known[value] for value in node.inputs[_FIRST_STATE:]]
+        for index, (first, parameter) in enumerate(zip(firsts, parameters, strict=True)):
+            if first.counts:
+                node.replace_input_with(_FIRST_STATE + index, first.value)
+                self._stands_for(parameter, first, body[0])
+        self.through(body)
+        b.origin = node
+        for index, result in enumerate(list(node.outputs)):
+            x = known[body.outputs[1 + index]]
+            if index >= len(firsts):
+                if x.counts and is_used(result):
+                    self._stack(node, index, x)
+            elif x.counts or firsts[index].counts:
+                state = firsts[index].holding(parameters[index])
+                state.value.shape = state.value.shape or firsts[index].value.shape
+                for axis in x.counts.keys() | state.counts.keys():
+                    x = fitted(b, x, axis, state.count(b, axis))
+                self._give(body, 1 + index, x.value)
+                if state.counts:
+                    self._stands_for(result, firsts[index], None)
+
+    def _note_counter(self, node: ir.Node, counter: ir.Value) -> None:
+        """The last value of a Loop's counter tells whether a window can overhang."""
+        b, last = self._b, None
+        counter.type, counter.shape = ir.TensorType(ir.DataType.INT64), counter.shape or ir.Shape([])
+        try:
+            last = self._known.entries(input_at(node, 0))[0] - number(b, 1)
+        except CannotRepairError:
+            b.discard()
+        self._known.forget_entries()
+        self._known.counters[counter] = last
+        assert node.graph is not None
+        if b.nodes:  # not an edit: they are dead code unless a rule uses them
+            node.graph.insert_before(node, b.nodes)
+            b.nodes = []
+
+    def _stack(self, node: ir.Node, index: int, piece: Padded) -> None:
+        b, body, axes = self._b, attribute(node, "body"), sorted(piece.counts)
+        lengths = b.Identity(b.vector(*(piece.counts[axis].actual.value for axis in axes)))
+        self._give(body, 1 + index, piece.value)
+        body.outputs.append(lengths)
+        node.resize_outputs(len(node.outputs) + 1)
+        stack, counts = node.outputs[index], node.outputs[-1]
+        counts.name = self._context.fresh_name("counts", node)
+        counts.type, counts.shape = lengths.type, ir.Shape([None, len(axes)])
+        alias = self._alias(stack, None)
+        stack.type, stack.shape = piece.value.type, ir.Shape([None, *piece.value.shape or ()])
+        greatest = b.Max(b.ReduceMax(counts, [0], keepdims=0), 0)
+        sizes = {
+            axis + 1: counted(Size(b, b.Gather(greatest, [at])), size_along(b, stack, axis + 1))
+            for at, axis in enumerate(axes)
+        }
+        b.insert_before(alias)
+        self._note(alias, [Padded(stack, sizes)])
+
+    def _give(self, body: ir.Graph, index: int, value: ir.Value) -> None:
+        result = self._b.Identity(value)
+        self._b.append_to(body)
+        body.outputs[index] = result
+
+    def _stands_for(self, value: ir.Value, like: Padded, before: ir.Node | None) -> None:
+        alias = self._alias(value, before)
+        value.shape = like.value.shape
+        self._note(alias, [like.holding(value)])
+
+    def _alias(self, value: ir.Value, before: ir.Node | None) -> ir.Node:
+        """The value will be padded. Its readers get a copy, which keeps its name and its true size."""
+        b: Builder = self._context.builder(self._b.origin)
+        copy, maker = b.Identity(value), value.producer()
+        (alias,), copy.shape = b.nodes, value.shape
+        value.replace_all_uses_with(copy, replace_graph_outputs=True)
+        alias.replace_input_with(0, value)
+        value.name, copy.name = copy.name, value.name
+        if before:
+            b.insert_before(before)
+        else:
+            assert maker is not None and maker.graph is not None
+            maker.graph.insert_after(maker, alias)
+        return alias
