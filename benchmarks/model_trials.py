@@ -67,12 +67,16 @@ def try_model(folder: Path, scratch: Path, *, fallback: bool = False, heal: bool
     except FarmError as error:
         return Trial("unnamed", f"{error.code}: {error.message}")
     found, repairs = result.verification, tuple(dict.fromkeys(repair.name for repair in result.repairs))
-    detail = f"{'bundle, ' * bool(result.partition)}{found.level} {found.outcome} {found.reason or ''}".strip()
+    detail = (
+        f"{'bundle, ' * bool(result.partition)}{found.level} {found.outcome} {found.reason or ''}".strip()
+    )
     if found.outcome == "mismatch":
         return Trial("mismatch" if found.level == "engine" else "wrong-graph", detail, repairs)
     if not result.partition and (wrong := _first_difference(folder, task, pipeline[Conversion], result)):
         is_passed = (found.level, found.outcome) == ("engine", "passed")
-        outcome = "wrong-and-passed" if is_passed else "mismatch" if found.level == "engine" else "wrong-graph"
+        outcome = (
+            "wrong-and-passed" if is_passed else "mismatch" if found.level == "engine" else "wrong-graph"
+        )
         return Trial(outcome, f"{detail}; {wrong}", repairs)
     return Trial("built", detail, repairs)
 
@@ -170,7 +174,10 @@ def report(models: Mapping[str, Maker], arguments: argparse.Namespace) -> bool:
     for name, trial in try_all(models, arguments):
         counts[trial.outcome] += 1
         detail = trial.detail.replace("\n", "\n    ")
-        print(f"{name}: {trial.outcome}, {trial.seconds:.1f} s, [{' '.join(trial.repairs)}] {detail}", flush=True)
+        print(
+            f"{name}: {trial.outcome}, {trial.seconds:.1f} s, [{' '.join(trial.repairs)}] {detail}",
+            flush=True,
+        )
     print(f"of {len(models):,}: " + ", ".join(f"{n:,} {outcome}" for outcome, n in counts.most_common()))
     return counts.keys().isdisjoint(FAULTS)
 

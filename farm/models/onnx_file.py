@@ -158,6 +158,6 @@ def _dtype(element_type: int) -> str:
 
 
 def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> Dimension:
-    if dimension.HasField("dim_value") and dimension.dim_value >= 0:
+    if dimension.dim_value > 0:  # exporters write -1 or 0 for a dynamic one
         return dimension.dim_value
     return dimension.dim_param or None

@@ -10,7 +10,7 @@ from farm.records.results import Toolchain
 from farm.records.spec import GraphOptions
 from farm.workers.convert import BlockedError
 from farm.workers.convert.diagnosis.blockers import BlockedNode
-from farm.workers.convert.driver import opened
+from farm.workers.convert.opening import opened
 from farm.workers.fallback import build_bundle
 from farm.workers.job import run_pipeline
 from farm.workers.pipeline.driver import Pipeline

@@ -1,5 +1,8 @@
 """From a parsed network and its profiles to an engine."""
 
+import os
+from pathlib import Path
+
 from farm.records.manifest import ENGINE_FILE
 from farm.workers.build.engine import build_engine
 from farm.workers.build.size import has_further_profiles, weigh
@@ -17,7 +20,11 @@ def engine_key(task: BuildTask, planned: Planned) -> tuple[object, ...]:
 def build(task: BuildTask, host: Host, conversion: Conversion, network: Network, planned: Planned) -> Built:
     names = conversion.engine_names("input")
     profiles = [{names.get(n, n): bounds for n, bounds in profile.items()} for profile in planned.profiles]
-    with explained(task, conversion), host.timing_caches() as (known, merged):
+
+    def build_part(part: Network) -> None:
+        build_engine(task, part, profiles, Path(os.devnull))
+
+    with explained(task, conversion, build_part), host.timing_caches() as (known, merged):
         build_engine(task, network, profiles, task.folder / ENGINE_FILE, known, merged)
     return Built()
 

@@ -14,7 +14,7 @@ from farm.settings import Settings
 from farm.submit.preparation import Preparer
 from farm.workers.compare.given import Given
 from farm.workers.convert import CONVERT
-from farm.workers.convert.driver import opened
+from farm.workers.convert.opening import opened
 from farm.workers.pipeline.driver import Pipeline
 from farm.workers.pipeline.stage import Host
 from farm.workers.pipeline.task import BuildTask, Conversion

@@ -75,7 +75,7 @@ class Context:
 
     def nodes(self, *operators: str) -> list[ir.Node]:
         """The nodes of these operators (or of all), in order, those in bodies included."""
-        if operators and self._operators_present().isdisjoint(operators):
+        if operators and self.operators.isdisjoint(operators):
             return []
         return [n for n in self.model.graph.all_nodes() if not operators or operator_of(n) in operators]
 
@@ -238,7 +238,8 @@ class Context:
         names = "\n".join(name for node in self._nodes_as_read() for name in (node.name, *node.output))
         return next(prefix for n in count(1) if f"/{(prefix := 'farm' + '_' * n)}" not in names)
 
-    def _operators_present(self) -> frozenset[str]:
+    @property
+    def operators(self) -> frozenset[str]:
         if self._listed_at != self.edits:
             nodes = self.model.graph.all_nodes() if self.edits else self._nodes_as_read()
             self._operators, self._listed_at = frozenset(map(operator_of, nodes)), self.edits

@@ -1,18 +1,24 @@
 """Run the passes until nothing changes, and write the result."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from farm.errors import ModelError
 from farm.records.manifest import CONVERTED_FILE
 from farm.workers.convert.context import Context
 from farm.workers.convert.diagnosis.blockers import find_blocked_nodes
 from farm.workers.convert.diagnosis.report import diagnose
-from farm.workers.convert.options import apply_options
-from farm.workers.convert.repairs import bounded, cures, fused, operators, quantized
+from farm.workers.convert.opening import opened
+from farm.workers.convert.repairs import bounded, cures, custom, fused, operators, quantized
 from farm.workers.convert.repairs.control_flow import branches, hoisting, loop_ends, loops, sequences
 from farm.workers.convert.repairs.kernels import joins, one_dimensional, signed_products
-from farm.workers.convert.repairs.operators import axes, functions, masks, nonzero, suppression
+from farm.workers.convert.repairs.operators import (
+    axes,
+    functions,
+    masks,
+    nonzero,
+    suppression,
+    varying_kernel,
+)
 from farm.workers.convert.repairs.precision import apply_precision
 from farm.workers.convert.repairs.precision.split_matmuls import split_matmuls
 from farm.workers.convert.repairs.tensors import (
@@ -79,6 +85,7 @@ _TIERS: Sequence[Sequence[Pass]] = (
     (data_sizes.read_float_inputs_as_data,),
     (functions.inline_refused_operators,),
     (inputs.pin_dimensions,),
+    (varying_kernel.conv_by_gather,),
 )
 # Once, when the precision is final. Each also sees the nodes that those before it wrote.
 _LAST: Sequence[Pass] = (
@@ -93,16 +100,18 @@ _LAST: Sequence[Pass] = (
 
 def convert(task: BuildTask) -> Conversion:
     """Raises `BlockedError`, with all that is in the way, if the model cannot be made to build."""
-    with opened(task) as context:
+    with opened(task, keep_native=True) as context:
         asked_for = dict(context.repairs)
+        has_native = any(map(custom.has_definition, context.operators))
         repair(context)
         if blocked := find_blocked_nodes(context):
             raise diagnose(context, blocked)
         files = context.save(task.folder / CONVERTED_FILE) if context.repairs else ()
     reference_file = CONVERTED_FILE if asked_for else None
-    if asked_for and context.repairs != asked_for:
+    if has_native or (asked_for and context.repairs != asked_for):
         with opened(task) as reference:
-            files += reference.save(task.folder / (reference_file := _REFERENCE_FILE))
+            if reference.repairs and reference.repairs != context.repairs:
+                files += reference.save(task.folder / (reference_file := _REFERENCE_FILE))
     return Conversion(
         signature=context.signature,
         model_file=CONVERTED_FILE if context.repairs else None,
@@ -112,14 +121,6 @@ def convert(task: BuildTask) -> Conversion:
         repairs=tuple(context.repairs.values()),
         warnings=tuple(context.warnings),
     )
-
-
-@contextmanager
-def opened(task: BuildTask) -> Iterator[Context]:
-    """The model after `--outputs` and `--freeze`."""
-    with Context(task) as context:
-        apply_options(context)
-        yield context
 
 
 def repair(context: Context) -> None:

@@ -13,12 +13,12 @@ from farm.records.results import BuildResult, Repair
 from farm.records.signature import TensorSpec
 from farm.workers.convert import BlockedError
 from farm.workers.convert.context import Context
-from farm.workers.convert.driver import opened
+from farm.workers.convert.opening import opened
 from farm.workers.fallback.building import BuiltSegment, SegmentBuilder
 from farm.workers.fallback.narrowing import Division, Narrowing
-from farm.workers.fallback.source import Piece, Source
 from farm.workers.fallback.survey import Survey
 from farm.workers.graph.nodes import operator_of
+from farm.workers.graph.source import Piece, Source
 from farm.workers.graph.specs import spec_of
 from farm.workers.graph.stand_ins import lower_versions
 from farm.workers.graph.weightless import weightless_proto

@@ -16,9 +16,9 @@ from farm.shapes.planner import plan
 from farm.workers.build import BUILD
 from farm.workers.convert import BlockedError
 from farm.workers.convert.diagnosis.blockers import BlockedNode
-from farm.workers.fallback.source import Piece, Source, names_of
 from farm.workers.fallback.survey import Survey
 from farm.workers.graph.propagation import Propagation
+from farm.workers.graph.source import Piece, Source, names_of
 from farm.workers.graph.specs import spec_of
 from farm.workers.pipeline.driver import Pipeline
 from farm.workers.pipeline.stage import Host, SilentHost, Stage

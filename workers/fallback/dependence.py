@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from farm.shapes.dimensions import value_count
-from farm.workers.fallback.source import Piece, Source, draws
 from farm.workers.graph.nodes import sizing_inputs, static_shape
+from farm.workers.graph.source import Piece, Source, draws
 from farm.workers.graph.specs import spec_of
 
 # The content of any input may decide the shapes of their results.

@@ -8,10 +8,10 @@ from farm.workers.convert import BlockedError
 from farm.workers.convert.diagnosis.blockers import BlockedNode
 from farm.workers.fallback.building import BuiltSegment, Refused, SegmentBuilder
 from farm.workers.fallback.dependence import sizes_from_data
-from farm.workers.fallback.segments import Edge, cut
-from farm.workers.fallback.source import Piece, Source
 from farm.workers.fallback.survey import Survey
 from farm.workers.graph.nodes import operator_of
+from farm.workers.graph.segments import Edge, cut
+from farm.workers.graph.source import Piece, Source
 
 
 @dataclass(frozen=True)

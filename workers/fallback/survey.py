@@ -20,13 +20,14 @@ from farm.shapes.planner import plan
 from farm.workers.cases.making import Case, make_cases
 from farm.workers.convert.parser import INPUT_TYPES
 from farm.workers.fallback.dependence import Dependence
-from farm.workers.fallback.source import Source, names_of
 from farm.workers.graph.allowance import run_limited, stored_bytes
 from farm.workers.graph.loading import save_graph
 from farm.workers.graph.nodes import Array
 from farm.workers.graph.propagation import Propagation, Tensors
 from farm.workers.graph.propagation.symbols import CannotRunError
+from farm.workers.graph.source import Source, names_of
 from farm.workers.pipeline.task import BuildTask, Conversion
+from farm.workers.plan import require_a_fitting_sample
 
 Sizes = tuple[int, ...]
 
@@ -67,6 +68,7 @@ class Survey:
         self._scratch = scratch
         self._propagation = Propagation(whole.reference_path(task), whole.signature.inputs)
         self._bounded = self._shape_tensors()
+        require_a_fitting_sample(whole.signature.inputs, task.spec.shapes)
         planned = plan(whole.signature.inputs, task.spec.shapes, self._bounded, self._propagation)
         self.profiles = planned.profiles
         self.warnings = list(planned.warnings)

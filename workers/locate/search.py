@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +11,7 @@ from farm.errors import FarmError
 from farm.records.profile import Profile
 from farm.runtime.errors import ExecutionError
 from farm.workers.cases.making import Case
+from farm.workers.graph.bisection import MOST_BUILDS, bisect
 from farm.workers.graph.editing import EditedModel
 from farm.workers.graph.facts import Downstream
 from farm.workers.graph.nodes import reachable
@@ -25,8 +25,6 @@ SUSPECT = 1.5  # an error of this many times a tensor's noise may be a fault's
 WRONG = 2.5
 _GREAT_LEAP = 10  # whatever leaps come later
 _GROSS = 0.25  # a tensor that is off by this share of its norm may hide a fault in its noise
-MOST_BUILDS = 14
-_SECONDS = 600
 _MOST_MARKED = 48
 _NEAR_ENOUGH = 3  # tensors between the last right cut and the first wrong one
 
@@ -87,7 +85,7 @@ class Bisection:
         self.limit = max(WRONG, min(math.sqrt(excess), 10))
         index = profile_of(subject.profiles, trace.case)
         self.profile = subject.profiles[index] if subject.profiles and index is not None else {}
-        self._builds, self._deadline = 0, time.monotonic() + _SECONDS
+        self._builds = 0
         values = [trace.tensors[name] for name in self.names]
         known = set(values)
         self._last_use = {value.name: len(values) for value in trace.ends}
@@ -96,25 +94,22 @@ class Bisection:
                 self._last_use[read.name] = max(place, self._last_use.get(read.name, 0))
 
     def search(self) -> Found | None:
-        names, worst = self.names, None
-        right, wrong, refused = -1, len(names), set[int]()  # places of cuts; the whole is known to be wrong
-        hints = self._hints()
-        while wrong - right > (1 if wrong == len(names) else _NEAR_ENOUGH) and self._may_build():
-            places = [place for place in range(right + 1, wrong) if place not in refused]
-            if not places:
-                break
-            hints = [place for place in hints if place in places]
-            place = hints[0] if hints else places[len(places) // 2]
+        names, worst_at = self.names, dict[int, tuple[str, float]]()
+
+        def is_wrong(place: int) -> bool | None:
             excess = self._try([name for name in names[: place + 1] if self._last_use.get(name, 0) > place])
-            if not excess:
-                refused.add(place)
-            elif bad := [name for name in excess if excess[name] > self.limit]:
-                wrong, worst = place, (bad[0], excess[bad[0]])
-            else:
-                right = place
-            seen = "wrong" if wrong == place else "right" if excess else "it does not build"
-            print(f"cut after {names[place]}: {seen}")
-        if worst is None:
+            if bad := [name for name in excess if excess[name] > self.limit]:
+                worst_at[place] = (bad[0], excess[bad[0]])
+            print(
+                f"cut after {names[place]}: {'wrong' if bad else 'right' if excess else 'it does not build'}"
+            )
+            return bool(bad) if excess else None
+
+        hints = self._hints()
+        right, wrong = bisect(
+            len(names), is_wrong, hints=hints, near=_NEAR_ENOUGH, builds=MOST_BUILDS - self._builds
+        )
+        if (worst := worst_at.get(wrong)) is None:
             return None
         # A tensor from before the last right cut goes wrong only in the company of a later reader.
         tensor = worst[0] if names.index(worst[0]) > right else names[wrong]
@@ -127,9 +122,6 @@ class Bisection:
             (n for n, place in enumerate(places) if excess.get(self.names[place], 0) > self.limit), None
         )
         return [] if first is None else places[max(0, first - 1) : first + 1][::-1]
-
-    def _may_build(self) -> bool:
-        return self._builds < MOST_BUILDS and time.monotonic() < self._deadline
 
     def _try(self, outputs: Sequence[str]) -> dict[str, float]:
         self._builds += 1

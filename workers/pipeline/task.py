@@ -69,7 +69,7 @@ class Conversion(Record):
 
     signature: Signature  # what the user sees: the model's, after --outputs, with ranks filled in
     model_file: str | None = None  # None where the user's model goes to the parser untouched
-    reference_file: str | None = None  # the user's model after --outputs and --freeze alone, if they apply
+    reference_file: str | None = None  # the user's model, if onnxruntime cannot be given it as it is
     files: tuple[str, ...] = ()  # every file written, external data included
     bindings: tuple[Binding, ...] = ()
     repairs: tuple[Repair, ...] = ()

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from farm.errors import ModelError
 from farm.models.onnx_file import open_model, signature_of
-from farm.records.profile import Profile
+from farm.records.profile import Profile, format_sizes
+from farm.records.shape_request import ShapeRequest
 from farm.records.signature import TensorSpec
-from farm.shapes.dimensions import name_of
+from farm.shapes.dimensions import has_static_sizes, name_of
 from farm.shapes.planner import plan
 from farm.workers.graph.propagation import Propagation
 from farm.workers.pipeline.stage import Stage
@@ -17,6 +18,7 @@ from farm.workers.pipeline.task import BuildTask, Conversion, Planned
 def plan_profiles(task: BuildTask, conversion: Conversion) -> Planned:
     """Names are the user's. Raises a FarmError for a profile that the model cannot run."""
     inputs, shape_tensors = conversion.signature.inputs, frozenset(conversion.shape_tensors)
+    require_a_fitting_sample(inputs, task.spec.shapes)
     planned = plan(
         inputs, task.spec.shapes, shape_tensors, Propagation(conversion.reference_path(task), inputs)
     )
@@ -26,6 +28,25 @@ def plan_profiles(task: BuildTask, conversion: Conversion) -> Planned:
 
 
 PLAN = Stage("plan", plan_profiles)
+
+
+def require_a_fitting_sample(inputs: Sequence[TensorSpec], request: ShapeRequest) -> None:
+    """The model's static sizes win over a sample's. If they do so in every sample, the engine fits none."""
+    misfits = [
+        next(
+            ((t, seen.shapes[t.name]) for t in inputs if not has_static_sizes(t, seen.shapes.get(t.name))),
+            None,
+        )
+        for seen in request.observations
+    ]
+    if not request.profiles and misfits and all(misfits):
+        tensor, shape = next(filter(None, misfits))
+        raise ModelError(
+            f"the engine would fit none of the samples: the first has {tensor.name} {format_sizes(shape)}, "
+            f"and the model fixes it as {tensor.describe_shape()}",
+            "export the model with that dimension dynamic, or give samples of the model's sizes",
+            code="bad-profile",
+        )
 
 
 def _require_separate_names(model: Path, conversion: Conversion, profiles: Sequence[Profile]) -> None:

@@ -3,7 +3,7 @@ import onnx.parser
 import onnx_ir as ir
 
 from farm.workers.fallback.dependence import Dependence, sizes_from_data
-from farm.workers.fallback.source import Source, names_of
+from farm.workers.graph.source import Source, names_of
 
 SPEECH = """(float[n] x, int64[1] width) => (float[?] y, float[?] z, float[n] back)
     <int64 zero = {0}, int64 one = {1}, int64[1] first = {0}> {

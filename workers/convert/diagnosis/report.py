@@ -11,8 +11,9 @@ from farm.records.base import Record
 from farm.records.results import Repair
 from farm.workers.convert.context import Context
 from farm.workers.convert.diagnosis.blockers import BlockedNode, blocked_node, find_blocked_nodes, outermost
-from farm.workers.convert.diagnosis.causes import DATA_SIZE_FAULT, Cause, cause_of, is_custom, plain_words
-from farm.workers.convert.diagnosis.ways_out import inputs_to_freeze, places_to_cut
+from farm.workers.convert.diagnosis.causes import DATA_SIZE_FAULT, Cause, cause_of, plain_words
+from farm.workers.convert.diagnosis.shrinking import Build, first_to_fail
+from farm.workers.convert.diagnosis.ways_out import inputs_to_freeze, places_to_cut, would_make_a_bundle
 from farm.workers.convert.network import RejectedError
 from farm.workers.convert.repairs.control_flow.branches import shapes_may_differ
 from farm.workers.convert.repairs.tensors.data_sizes import data_sized_nodes, data_sized_resizes
@@ -82,8 +83,7 @@ def diagnose(context: Context, blocked: Sequence[BlockedNode]) -> BlockedError:
     ways_out = [*inputs_to_freeze(context, nodes), *places_to_cut(context, nodes, blocked)]
     if not ways_out and not any(found.way_out for found in blocked):
         ways_out.append("try another target or TensorRT version, or export the model without these nodes")
-    is_runnable = not any(found.operator == "graph" or is_custom(found.operator) for found in blocked)
-    if is_runnable and not context.task.spec.graph.fallback:
+    if not context.task.spec.graph.fallback and would_make_a_bundle(context.task, blocked):
         ways_out.append(
             "or add --fallback, to build engines for the rest and leave these nodes to onnxruntime"
         )
@@ -91,8 +91,11 @@ def diagnose(context: Context, blocked: Sequence[BlockedNode]) -> BlockedError:
 
 
 @contextmanager
-def explained(task: BuildTask, conversion: Conversion) -> Iterator[None]:
-    """Say why, if TensorRT rejects a model that the converter had let through."""
+def explained(task: BuildTask, conversion: Conversion, build: Build | None = None) -> Iterator[None]:
+    """Say why, if TensorRT rejects a model that the converter had let through.
+
+    With `build`, a fault that names no node is looked for by building parts of the graph.
+    """
     try:
         yield
     except RejectedError as rejection:
@@ -103,6 +106,15 @@ def explained(task: BuildTask, conversion: Conversion) -> Iterator[None]:
             context.infer()
             context.recall_origins()
             blocked = blocked or _behind_assertions(context, rejection) or _named_in(context, rejection)
+            # A bundle has a search of its own.
+            if build and not blocked[0].node and not task.spec.graph.fallback:
+                cause = Cause(
+                    f"the builder takes the nodes before it, and fails with it: {blocked[0].cause}",
+                    blocked[0].way_out,
+                )
+                blocked = [
+                    blocked_node(context, node, cause) for node in first_to_fail(context, build)
+                ] or blocked
             error = diagnose(context, blocked)
         error.rejection = rejection.with_traceback(None)  # its frames hold the network, and so the weights
         raise error from rejection

@@ -6,11 +6,18 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from farm.runtime.onnx_session import OnnxRuntimeError
 from farm.workers.convert.context import Context
 from farm.workers.convert.diagnosis.blockers import BlockedNode
+from farm.workers.convert.opening import opened
 from farm.workers.convert.parser import INPUT_TYPES
 from farm.workers.graph.nodes import operator_of, reachable, static_shape, upstream_of, with_bodies
+from farm.workers.graph.reference import Reference
+from farm.workers.graph.segments import cut
+from farm.workers.graph.source import Source
+from farm.workers.pipeline.task import BuildTask
 
+_RUNNABLE = "runnable.onnx"
 _MOST_CUT_TENSORS = 8
 _MOST_FROZEN_ELEMENTS = 16
 
@@ -82,3 +89,23 @@ def _leads_out(context: Context, value: ir.Value, after: set[ir.Node]) -> bool:
 
     readers = (node for source in reachable([value], own_results) for node in source.consumers())
     return value.is_graph_output() or any(n in after or n.graph is not context.model.graph for n in readers)
+
+
+def would_make_a_bundle(task: BuildTask, blocked: Sequence[BlockedNode]) -> bool:
+    """Whether onnxruntime can load the model, and enough of it is left for an engine."""
+    if any(tensor.dtype in ("sequence", "map", "optional") for tensor in task.spec.signature.inputs):
+        return False
+    with opened(task) as context:
+        context.infer()
+        source, names = Source(context.model), {found.name for found in blocked if found.node}
+        outside = {source.numbers[name] for name in names if name in source.numbers}
+        sources = source.sources(source.constant_nodes(outside))
+        if not any(s.is_engine for s in cut(sources, outside, least=task.spec.graph.min_segment).segments):
+            return False
+        if context.repairs:
+            context.save(context.scratch / _RUNNABLE)
+        try:
+            # ONNX's own evaluator, which leaves a note, may give the answers. It cannot run a bundle.
+            return Reference(context.scratch / _RUNNABLE if context.repairs else task.model).note is None
+        except OnnxRuntimeError:
+            return False

@@ -1,5 +1,6 @@
 """The repairs. Each goes in the first of these folders that fits its fault.
 
+- `custom`: a node is a plugin's, PyTorch's or ModelOpt's.
 - `quantized`: an operator makes or reads quantized values.
 - `fused`: an operator is onnxruntime's own.
 - `control_flow`: it is in an If, Loop or Scan, or in a sequence or optional.

@@ -137,7 +137,9 @@ def gemm(k: Knowledge, node: ir.Node) -> Result:
     b, rows, columns = k.b, attribute(node, "transA", 0), 1 - attribute(node, "transB", 0)
     left, right = aligned(b, (k[node.inputs[0]], 1 - rows), (k[node.inputs[1]], 1 - columns))
     counts = {axis: c for axis, c in enumerate((left.counts.get(rows), right.counts.get(columns))) if c}
-    if (bias := input_at(node, 2)) and (bias in k.padded or any(size_of(bias, a - 2) not in (None, 1) for a in counts)):
+    if (bias := input_at(node, 2)) and (
+        bias in k.padded or any(size_of(bias, a - 2) not in (None, 1) for a in counts)
+    ):
         return None
     factors = filled(b, left, 0, [1 - rows]), filled(b, right, 0, [1 - columns])
     return _with_counts(b.again(node, *factors, bias)[0], 2, counts)
@@ -151,7 +153,9 @@ def einsum(k: Knowledge, node: ir.Node) -> Result:
     labels, operands, counts = sources.split(","), [k[value] for value in node.inputs], {}
     for label in dict.fromkeys(sources.replace(",", "")):
         places = [(at, own.index(label)) for at, own in enumerate(labels) if label in own]
-        for (at, axis), x in zip(places, aligned(k.b, *((operands[at], axis) for at, axis in places)), strict=True):
+        for (at, axis), x in zip(
+            places, aligned(k.b, *((operands[at], axis) for at, axis in places)), strict=True
+        ):
             operands[at] = x
             if axis in x.counts and label in result:
                 counts[result.index(label)] = x.counts[axis]

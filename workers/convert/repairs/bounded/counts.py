@@ -72,7 +72,9 @@ class Count:
         bounds = [count.most for count in (self, other) if count.most]
         most = reduce(Size.at_most, bounds) if bounds else None
         is_natural = self.is_natural and other.is_natural
-        return _made(self.actual.at_most(other.actual), most, (self, other), _term("<", self, other), is_natural)
+        return _made(
+            self.actual.at_most(other.actual), most, (self, other), _term("<", self, other), is_natural
+        )
 
     def at_least(self, other: "Count") -> "Count":
         most = self.most.at_least(other.most) if self.most and other.most else None
@@ -124,7 +126,11 @@ def _term(operator: str, *operands: Count) -> dict[Hashable, int]:
 
 
 def _made(
-    actual: Size, most: Size | None, operands: Iterable[Count], terms: Mapping[Hashable, int], is_natural: bool
+    actual: Size,
+    most: Size | None,
+    operands: Iterable[Count],
+    terms: Mapping[Hashable, int],
+    is_natural: bool,
 ) -> Count:
     if (constant := constant_of(terms)) is not None:
         return number(actual.b, constant)

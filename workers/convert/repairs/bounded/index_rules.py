@@ -77,7 +77,9 @@ def top_k(k: Knowledge, node: ir.Node) -> Result:
     room = shape[axis].room
     shape[axis] = as_size(k, asked.within(asked.most.at_most(room) if asked.most else room))
     last = extremes(known_type(x.value))[0 if attribute(node, "largest", 1) else 1]
-    return [with_shape(v, shape) for v in b.again(node, filled(b, x, last, [axis]), shape[axis].room.vector())]
+    return [
+        with_shape(v, shape) for v in b.again(node, filled(b, x, last, [axis]), shape[axis].room.vector())
+    ]
 
 
 def _indices(k: Knowledge, x: Padded, axis: int, indices: Padded) -> ir.Value:
@@ -120,7 +122,11 @@ def gather_tuples(k: Knowledge, node: ir.Node) -> Result:
 def _no_larger(k: Knowledge, small: Padded, large: Padded, but: int) -> Padded:
     for axis in small.counts.keys() - {but}:
         count, room = small.counts[axis], large.count(k.b, axis).room
-        small = small if count.room.value is room.value else fitted(k.b, small, axis, count.within(count.room.at_most(room)))
+        small = (
+            small
+            if count.room.value is room.value
+            else fitted(k.b, small, axis, count.within(count.room.at_most(room)))
+        )
     return small
 
 

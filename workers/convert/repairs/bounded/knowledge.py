@@ -80,7 +80,9 @@ class Knowledge:
             last = self.counters[value]
             return [Count(size_in(b, value), last and last.most and replace(last.most), {value: 1})]
         most = self._bound(value, depth)
-        return [Count(size_in(b, value, at), most, {(value, "at", at): 1}, is_natural=False) for at in indices]
+        return [
+            Count(size_in(b, value, at), most, {(value, "at", at): 1}, is_natural=False) for at in indices
+        ]
 
     def _derive(self, value: ir.Value, depth: int) -> list[Count] | None:
         b, node = self.b, value.producer()
@@ -91,7 +93,11 @@ class Knowledge:
         operator, given = node.op_type, required_inputs(node, len(node.inputs))
         if operator in ("Shape", "Size") and rank_of(self[given[0]].value) is not None:
             shape = self[given[0]].shape(b)
-            return [total(b, shape)] if operator == "Size" else shape[attribute(node, "start") : attribute(node, "end")]
+            return (
+                [total(b, shape)]
+                if operator == "Size"
+                else shape[attribute(node, "start") : attribute(node, "end")]
+            )
         if operator == "Where":
             return self._selected(node, depth)
         operands = given if operator in (*_PAIRWISE, "Concat", "Div") else given[:1]

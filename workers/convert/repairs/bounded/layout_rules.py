@@ -28,7 +28,9 @@ def measure(k: Knowledge, node: ir.Node) -> Result:
     b, shape = k.b, k[node.inputs[0]].shape(k.b)
     if node.op_type == "Size":
         return Padded(total(b, shape).actual.scalar())
-    return Padded(shape_from(b, *(c.actual for c in shape[attribute(node, "start") : attribute(node, "end")])))
+    return Padded(
+        shape_from(b, *(c.actual for c in shape[attribute(node, "start") : attribute(node, "end")]))
+    )
 
 
 @rule("Transpose")
@@ -54,7 +56,9 @@ def unsqueeze(k: Knowledge, node: ir.Node) -> Result:
     x, given = k[node.inputs[0]], numbers_at(k, node, 1) or []
     rank, old = x.rank + len(given), iter(range(x.rank))
     axes = [axis % rank for axis in given]
-    return x.moved(k.b.Unsqueeze(x.value, axes), [None if axis in axes else next(old) for axis in range(rank)])
+    return x.moved(
+        k.b.Unsqueeze(x.value, axes), [None if axis in axes else next(old) for axis in range(rank)]
+    )
 
 
 @rule("Flatten")
@@ -85,7 +89,11 @@ def reshape(k: Knowledge, node: ir.Node) -> Result:
         whole // rest if part.known == -1 else part.within(part.most.at_most(room) if part.most else room)
         for part in parts
     ]
-    if sum(not size.is_exact for size in sizes) == 1 and rest.known == 1 and -1 not in (p.known for p in parts):
+    if (
+        sum(not size.is_exact for size in sizes) == 1
+        and rest.known == 1
+        and -1 not in (p.known for p in parts)
+    ):
         sizes = [size if size.is_exact else whole for size in sizes]
     return divided(b, x, start, [as_size(k, size) for size in sizes])
 
@@ -114,7 +122,9 @@ def count_up(k: Knowledge, node: ir.Node) -> Result:
     if step is None or step.dtype.kind != "i" or step <= 0:
         return None
     span = k.entries(limit)[0] - k.entries(start)[0]
-    count = as_size(k, span if step == 1 else as_size(k, span + number(b, int(step) - 1)) // number(b, int(step)))
+    count = as_size(
+        k, span if step == 1 else as_size(k, span + number(b, int(step) - 1)) // number(b, int(step))
+    )
     return with_shape(b.Add(b.Mul(positions(count.room, dtype=known_type(start)), delta), start), [count])
 
 
@@ -145,7 +155,10 @@ def concat(k: Knowledge, node: ir.Node) -> Result:
         return joined
     # Each place skips the padding of the pieces that end at or before it.
     lengths = shape_from(b, *(count.actual for count in counts))
-    gaps, places = b.Sub(shape_from(b, *(count.room for count in counts)), lengths), positions(shape[axis].room)
+    gaps, places = (
+        b.Sub(shape_from(b, *(count.room for count in counts)), lengths),
+        positions(shape[axis].room),
+    )
     skipped = b.Where(b.Less(b.Unsqueeze(places, [1]), b.CumSum(lengths, 0)), 0, gaps)
     return taken(b, joined, axis, b.Add(places, b.ReduceSum(skipped, [1], keepdims=0)), shape[axis])
 
@@ -188,7 +201,10 @@ def _cut(k: Knowledge, x: Padded, axis: int, start: Count, end: Count, step: int
         first, count = start.actual, number(b, -(-width // step))  # a window that never overhangs
     else:
         low, high = (0, size.actual) if step > 0 else (-1, size.actual - 1)
-        first, last = _place(start, size).at_least(0).at_most(high), _place(end, size).at_least(low).at_most(high)
+        first, last = (
+            _place(start, size).at_least(0).at_most(high),
+            _place(end, size).at_least(low).at_most(high),
+        )
         span = (last - first if step > 0 else first - last).at_least(0)
         room = _widest(size, start, end, width) if step > 0 else size.room
         count = counted(*((length + (abs(step) - 1)) // abs(step) for length in (span, room)))

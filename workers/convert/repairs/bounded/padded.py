@@ -42,7 +42,9 @@ class Padded:
 
 def with_shape(value: ir.Value, shape: Sequence[Count]) -> Padded:
     known = value.shape if value.shape is not None and len(value.shape) == len(shape) else [None] * len(shape)
-    value.shape = ir.Shape([old if c.room.known is None else c.room.known for c, old in zip(shape, known, strict=True)])
+    value.shape = ir.Shape(
+        [old if c.room.known is None else c.room.known for c, old in zip(shape, known, strict=True)]
+    )
     return Padded(value, {axis: count for axis, count in enumerate(shape) if not count.is_exact})
 
 
@@ -96,7 +98,9 @@ def aligned(b: Builder, *places: tuple[Padded, int]) -> list[Padded]:
     ]
 
 
-def broadcast(b: Builder, operands: Sequence[Padded], spare: int = 0) -> tuple[list[Padded], dict[int, Count]]:
+def broadcast(
+    b: Builder, operands: Sequence[Padded], spare: int = 0
+) -> tuple[list[Padded], dict[int, Count]]:
     """Operands that broadcast as the unpadded ones would, but for their last `spare` axes.
 
     Returns them, and the counts of the result by axes that count from the end.

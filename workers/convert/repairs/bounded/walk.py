@@ -158,7 +158,7 @@ class _Walk:
         counts.name = self._context.fresh_name("counts", node)
         counts.type, counts.shape = lengths.type, ir.Shape([None, len(axes)])
         alias = self._alias(stack, None)
-        stack.type, stack.shape = piece.value.type, ir.Shape([None, *piece.value.shape or ()])
+        stack.type, stack.shape = piece.value.type, ir.Shape([None, *(piece.value.shape or ())])
         greatest = b.Max(b.ReduceMax(counts, [0], keepdims=0), 0)
         sizes = {
             axis + 1: counted(Size(b, b.Gather(greatest, [at])), size_along(b, stack, axis + 1))

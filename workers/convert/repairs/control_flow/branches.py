@@ -40,7 +40,9 @@ def settle_branches(context: Context) -> None:
     seen = observe(context, [required_inputs(node, 1)[0] for node in undecided])
     data = Flow(context).data if undecided else set()
     for node in undecided:
-        if is_removed(node):  # it was in a branch of one that is settled, and its copy waits for the next round
+        if is_removed(
+            node
+        ):  # it was in a branch of one that is settled, and its copy waits for the next round
             continue
         (condition_value,) = required_inputs(node, 1)
         outcomes = {bool(array.item()) for array in seen.get(condition_value, ())}
@@ -79,9 +81,8 @@ def shapes_may_differ(node: ir.Node) -> bool:
 
 
 def _may_be_settled(context: Context, node: ir.Node) -> bool:
-    return (
-        _ranks_may_differ(node)
-        or (shapes_may_differ(node) and context.constant(node.inputs[0]) is not None)
+    return _ranks_may_differ(node) or (
+        shapes_may_differ(node) and context.constant(node.inputs[0]) is not None
     )
 
 

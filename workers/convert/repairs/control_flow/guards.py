@@ -21,7 +21,11 @@ def guarded_inputs(b: Builder, node: ir.Node, is_taken: ir.Value, data: set[ir.V
     if operator == "RoiAlign":
         return {2: b.Mul(given[2], b.cast(is_taken, given[2].dtype))}
     if operator in ("Div", "Mod") and given[1].dtype and not given[1].dtype.is_floating_point():
-        return {} if b.context.constant(given[1]) is not None else {1: b.Where(b.Equal(given[1], 0), 1, given[1])}
+        return (
+            {}
+            if b.context.constant(given[1]) is not None
+            else {1: b.Where(b.Equal(given[1], 0), 1, given[1])}
+        )
     if operator == "TopK" and size_of(given[0], axis := attribute(node, "axis", -1)) is None:
         return {1: b.Min(given[1], b.size(given[0], axis))}
     if operator == "Range" and given[1] in data:

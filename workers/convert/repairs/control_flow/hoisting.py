@@ -70,7 +70,9 @@ def compute_both_branches(context: Context) -> None:
         _hold(context, found)
     context.infer()
     flow = Flow(context)
-    is_open = any(_open_axes(*pair) and flow.sized.isdisjoint(pair) for found in hoisted for pair in found.pairs)
+    is_open = any(
+        _open_axes(*pair) and flow.sized.isdisjoint(pair) for found in hoisted for pair in found.pairs
+    )
     seen = observe(context, [*results, *by_shapes]) if is_open or before else {}
     for found in hoisted:
         condition = required_inputs(found.node, 1)[0]
@@ -123,7 +125,9 @@ def _settle(context: Context, node: ir.Node, seen: Seen) -> None:
 
 def _is_the_same_throughout(condition: ir.Value) -> bool:
     """What holds at the extremes of a range holds inside it, if it asks only which of two sizes is greater."""
-    behind = reachable([condition], lambda v: n.inputs if (n := v.producer()) and n.op_type != "Shape" else ())
+    behind = reachable(
+        [condition], lambda v: n.inputs if (n := v.producer()) and n.op_type != "Shape" else ()
+    )
     return not any((maker := v.producer()) and maker.op_type in ("Equal", "Mod", "Div") for v in behind)
 
 
@@ -158,7 +162,9 @@ def _hold(context: Context, found: _Hoisted) -> None:
 def _open_axes(then: ir.Value, other: ir.Value) -> list[int]:
     """The axes along which two results are not certain to have one size."""
     pairs = zip(then.shape or (), other.shape or (), strict=False)
-    return [at for at, (one, two) in enumerate(pairs) if one != two or not (isinstance(one, int) or one.value)]
+    return [
+        at for at, (one, two) in enumerate(pairs) if one != two or not (isinstance(one, int) or one.value)
+    ]
 
 
 def _select(context: Context, found: _Hoisted, flow: Flow, seen: Seen) -> None:

@@ -1,5 +1,6 @@
-"""Pooling that TensorRT lacks (dilations, indices, any p, unpooling) or gets wrong (ceil_mode)."""
+"""Pooling that TensorRT lacks (dilations, indices, any p, huge windows, unpooling) or gets wrong."""
 
+import math
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -23,6 +24,7 @@ from farm.workers.convert.sizes import (
 from farm.workers.graph.nodes import attribute, input_at, is_used, required_inputs, size_of
 
 _POOLS = ("MaxPool", "AveragePool", "LpPool")
+_MOST_TAPS = 128
 
 
 @dataclass(frozen=True)
@@ -122,11 +124,20 @@ def pool_uneven_padding(node: ir.Node, b: Builder) -> ir.Value:
     return b.again(node, padded, **dropped)[0]
 
 
+def _is_too_wide(node: ir.Node) -> bool:
+    """The parser refuses a window of 100,000 elements. TensorRT-RTX takes smaller ones, and then crashes."""
+    taps = attribute(node, "kernel_shape", ())
+    return max(taps, default=0) > _MOST_TAPS or math.prod(taps) > _MOST_TAPS**2
+
+
 @rewrite(
     *_POOLS,
     name="pool-by-gather",
-    description="a pool with dilations, indices or another norm became gathers and reductions",
+    description="a pool with dilations, indices, another norm or a huge window became gathers and reductions",
     cost="slower than TensorRT's own pooling",
+    when=lambda context, node: (
+        (context.flavour == "rtx" and _is_too_wide(node)) or bool(context.refusal(node))
+    ),
 )
 def pool_by_gather(node: ir.Node, b: Builder) -> list[ir.Value] | None:
     (given,), windows = required_inputs(node, 1), _windows(node)
@@ -134,7 +145,8 @@ def pool_by_gather(node: ir.Node, b: Builder) -> list[ir.Value] | None:
     power = attribute(node, "p", 2)
     if _ceiling_goes_wrong(b.context, node):
         return None  # `pool_ceil_mode` has refused it
-    if not has_indices and power in (1, 2) and all(window.dilation == 1 for window in windows):
+    is_plain = power in (1, 2) and all(window.dilation == 1 for window in windows)
+    if is_plain and not has_indices and not _is_too_wide(node):
         return [b.op(node.op_type, given, **node.attributes)] if len(node.outputs) > 1 else None
     x, sizes = widened(b, given), sizes_of(b, given, len(windows) + 2)
     if node.op_type == "LpPool":
@@ -194,7 +206,11 @@ def _padding(b: Builder, node: ir.Node, window: _Window, size: Size) -> tuple[Si
     mode = attribute(node, "auto_pad", "NOTSET")
     if not mode.startswith("SAME"):
         return Size(b, window.before), Size(b, window.after)
-    total = ((size - 1) // window.stride * window.stride + window.span - size).at_least(0)
+    return same_padding(mode, size, window.span, window.stride)
+
+
+def same_padding(mode: str, size: Size, span: Size | int, stride: int) -> tuple[Size, Size]:
+    total = ((size - 1) // stride * stride + span - size).at_least(0)
     before = (total + int(mode == "SAME_LOWER")) // 2
     return before, total - before
 

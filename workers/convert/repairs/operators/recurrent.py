@@ -1,8 +1,8 @@
-"""Recurrent layers that TensorRT reads wrongly (batch first) or never finishes building (very narrow)."""
+"""Recurrent layers that TensorRT misreads (batch first), refuses (coupled) or stalls on (very narrow)."""
 
 import onnx_ir as ir
 
-from farm.workers.convert.rewriting import Builder, Context, rewrite
+from farm.workers.convert.rewriting import Builder, CannotRepairError, Context, rewrite
 from farm.workers.convert.sizes import reshape, size_along
 from farm.workers.graph.nodes import attribute, input_at, size_of
 
@@ -64,6 +64,28 @@ def narrow_recurrence(node: ir.Node, b: Builder) -> list[ir.Value]:
             inputs[index] = widen(value, 2)
     results = b.again(node, *inputs, hidden_size=_NARROWEST)
     return [b.Slice(result, [0], [units], [-1]) for result in results]
+
+
+@rewrite(
+    "LSTM",
+    name="coupled-gates",
+    description="an LSTM's forget gate, which was coupled to its input gate, got that gate's weights negated",
+    when=lambda _, node: bool(attribute(node, "input_forget")),
+)
+def coupled_gates(node: ir.Node, b: Builder) -> list[ir.Value]:
+    """1 - sigmoid(x) is sigmoid(-x). The gates lie in the order input, output, forget, cell."""
+    for name in attribute(node, "activations", ())[::3]:
+        if name.lower() != "sigmoid" and (
+            name.lower() != "hardsigmoid" or "activation_beta" in node.attributes
+        ):
+            raise CannotRepairError(f"TensorRT cannot couple gates, and the farm cannot under {name}")
+    inputs, units = list(node.inputs), attribute(node, "hidden_size") or size_of(node.inputs[_R], 2)
+    for index, gates in ((_W, 4), (_R, 4), (_B, 8), (_P, 3)):
+        if weights := input_at(node, index):
+            parts = [b.Slice(weights, [at * units], [(at + 1) * units], [1]) for at in range(gates)]
+            parts[2::4] = map(b.Neg, parts[::4])
+            inputs[index] = b.folded(b.Concat(*parts, axis=1))
+    return list(b.again(node, *inputs, input_forget=None))
 
 
 def warn_of_clipped_cells(context: Context) -> None:

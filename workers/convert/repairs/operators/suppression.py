@@ -5,7 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from farm.workers.convert.idioms import DATA_DEPENDENT, FLOAT, INT32, INT64, any_of, as_data, in_slots, repeat_while
+from farm.workers.convert.idioms import (
+    DATA_DEPENDENT,
+    FLOAT,
+    INT32,
+    INT64,
+    any_of,
+    as_data,
+    in_slots,
+    repeat_while,
+)
 from farm.workers.convert.rewriting import Builder, Context, rewrite
 from farm.workers.convert.sizes import expand, positions, product, reshape, sizes_of
 from farm.workers.graph.nodes import attribute, input_at, required_inputs, subgraphs_of
@@ -57,7 +66,8 @@ def kept_boxes(node: ir.Node, b: Builder, boxes: ir.Value, scores: ir.Value) -> 
         kept = [b.GatherElements(edge, best, axis=2) for edge in edges]
         following = b.Add(iteration, 1)
         # The limit closes the boxes, since TensorRT-RTX 1.4 misses it in the loop's condition.
-        closes = b.Or(b.Or(is_best, b.Not(b.Less(following, most))), _overlaps(b, edges, kept, overlap))
+        is_near = b.Greater(overlap_of(b, edges, kept), overlap)
+        closes = b.Or(b.Or(is_best, b.Not(b.Less(following, most))), is_near)
         open_scores = b.Where(closes, -np.inf, open_scores)
         go = any_of(b, b.Greater(open_scores, -np.inf))
         return go, [open_scores, b.Where(is_best, iteration, kept_at), following]
@@ -85,7 +95,9 @@ def limit_to_what_is_read(context: Context) -> None:
             b = context.builder(node)
             node.replace_input_with(2, b.constant([read]))
             b.insert_before(node)
-            context.record("suppression-limit", "NonMaxSuppression stops at the last box that is read", [node])
+            context.record(
+                "suppression-limit", "NonMaxSuppression stops at the last box that is read", [node]
+            )
 
 
 def _rows_read(context: Context, value: ir.Value) -> int | None:
@@ -93,17 +105,27 @@ def _rows_read(context: Context, value: ir.Value) -> int | None:
     if value.is_graph_output():
         holders = (n for n in context.nodes("If") if graph in subgraphs_of(n) and not value.uses())
         holder = next(holders, None)
-        return _rows_read(context, holder.outputs[list(graph.outputs).index(value)]) if holder and graph else None
+        return (
+            _rows_read(context, holder.outputs[list(graph.outputs).index(value)])
+            if holder and graph
+            else None
+        )
     if len(value.uses()) != 1 or value.uses()[0].idx:
         return None
     reader = value.uses()[0].node
-    given = [None if (found := context.constant(v)) is None else found.ravel().tolist() for v in reader.inputs[1:]]
+    given = [
+        None if (found := context.constant(v)) is None else found.ravel().tolist() for v in reader.inputs[1:]
+    ]
     if reader.op_type == "Slice" and given[:1] == [[0]] and given[2:] in ([], [[0]], [[0], [1]]):
         return int(given[1][0]) if given[1] and given[1][0] > 0 else None
     along_columns = (attribute(reader, "axis") == 1 and reader.op_type == "Gather") or (
         reader.op_type == "Squeeze" and [1] in (*given, list(attribute(reader, "axes", ())))
     )
-    return _rows_read(context, reader.outputs[0]) if along_columns or reader.op_type in ("Cast", "Identity") else None
+    return (
+        _rows_read(context, reader.outputs[0])
+        if along_columns or reader.op_type in ("Cast", "Identity")
+        else None
+    )
 
 
 def _edges(b: Builder, node: ir.Node, boxes: ir.Value) -> list[ir.Value]:
@@ -117,12 +139,12 @@ def _edges(b: Builder, node: ir.Node, boxes: ir.Value) -> list[ir.Value]:
     return [b.Gather(corner, axis, axis=2) for corner in (low, high) for axis in (0, 1)]
 
 
-def _overlaps(
-    b: Builder, one: Sequence[ir.Value], other: Sequence[ir.Value], threshold: ir.Value
-) -> ir.Value:
+def overlap_of(b: Builder, one: Sequence[ir.Value], other: Sequence[ir.Value]) -> ir.Value:
+    """Intersection over union, of boxes that are given by their edges."""
+
     def area(box: Sequence[ir.Value]) -> ir.Value:
         return b.Mul(*(b.Max(b.Sub(box[axis + 2], box[axis]), 0) for axis in (0, 1)))
 
     shared = area([b.op("Max" if at < 2 else "Min", one[at], other[at]) for at in range(4)])
     union = b.Sub(b.Add(area(one), area(other)), shared)
-    return b.And(b.Greater(shared, 0), b.Greater(b.Div(shared, union), threshold))
+    return b.Where(b.Greater(shared, 0), b.Div(shared, union), 0)

@@ -111,7 +111,7 @@ def quantize(node: ir.Node, b: Builder) -> ir.Value:
     return codes.to_codes(b, steps, zero, dtype)
 
 
-def _dequantize(node: ir.Node, b: Builder) -> ir.Value:
+def dequantized(node: ir.Node, b: Builder) -> ir.Value:
     x, scale = required_inputs(node, 2)
     dtype = _TYPE(attribute(node, "output_dtype") or scale.dtype or FLOAT)
     return b.cast(codes.dequantize(b, x, *_parameters(b, node)), dtype)
@@ -126,8 +126,8 @@ dequantize_weight = rewrite(
     name="quantized-weight",
     description="quantized weights and biases that TensorRT would refuse are stored as floats",
     when=_is_foreign_weight,
-)(_dequantize)
-dequantize = _emulated_pair(*DEQUANTIZERS, when=_is_foreign_dequantizer)(_dequantize)
+)(dequantized)
+dequantize = _emulated_pair(*DEQUANTIZERS, when=_is_foreign_dequantizer)(dequantized)
 
 
 @rewrite(

@@ -3,10 +3,31 @@
 from collections.abc import Mapping
 
 import onnx
+import onnx_ir as ir
 
 from farm.errors import ModelError
 from farm.workers.convert.context import Context
 from farm.workers.convert.observing import fixed_sizes, requested_shapes
+from farm.workers.graph.nodes import all_values
+
+
+def open_zero_sizes(context: Context) -> None:
+    """An input's size of 0 is dynamic, unless it is 0 in all that was requested."""
+    declared = {value.name: value.type.tensor_type.shape.dim for value in context.proto.graph.input}
+    for tensor in context.signature.inputs:
+        sizes = enumerate(declared.get(tensor.name, ()))
+        zeros = [axis for axis, size in sizes if size.HasField("dim_value") and size.dim_value == 0]
+        if not zeros or tensor.shape is None:
+            continue
+        fixed = fixed_sizes(context)
+        empty = [axis for axis in zeros if fixed.get((tensor.name, axis)) == 0]
+        shape = [0 if axis in empty else size for axis, size in enumerate(tensor.shape)]
+        context.update_input(tensor.name, shape)
+        if empty != zeros:
+            for value in all_values(context.model):  # what was inferred from those zeros
+                if value.producer() and value.shape is not None:
+                    value.shape = ir.Shape([None if size == 0 else size for size in value.shape])
+            context.record("zero-size", "an input's size of 0 is read as dynamic", [tensor.name])
 
 
 def give_inputs_a_rank(context: Context) -> None:

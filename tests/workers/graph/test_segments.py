@@ -3,7 +3,7 @@ from itertools import product
 from hypothesis import given
 from hypothesis import strategies as st
 
-from farm.workers.fallback.segments import cut
+from farm.workers.graph.segments import cut
 
 
 def chain(length):
