@@ -40,7 +40,7 @@ class Flow:
             for body in subgraphs_of(node):
                 self.data.update(body.inputs)
                 self._follow(body)
-                shaping += body.outputs
+                shaping.extend(body.outputs)
             is_source = operator_of(node) in SELECTING or not self.data.isdisjoint(sizing_inputs(node))
             if is_source:
                 self.sources.append(node)
