@@ -22,13 +22,15 @@ from farm.workers.convert.builder import Builder
 from farm.workers.convert.network import Complaint
 from farm.workers.convert.parser import Parser
 from farm.workers.graph.constants import Constants
-from farm.workers.graph.inference import infer_model
+from farm.workers.graph.inference import forget_own_sizes, infer_model
+from farm.workers.graph.completion import complete_shapes
 from farm.workers.graph.loading import load_graph, make_names_unique, save_graph
 from farm.workers.graph.nodes import Array, all_values, operator_of, remove_dead_code
 from farm.workers.graph.opsets import WORKING_OPSET, upgraded
 from farm.workers.pipeline.task import BuildTask
 
 _NODES_NAMED = 5
+_HIDE_SIZES = ("If", "Loop", "Scan", "NonZero", "Compress", "NonMaxSuppression")
 _MADE_NAME = re.compile(r"/farm_+\d+_")
 
 
@@ -48,6 +50,7 @@ class Context:
         self.upgraded_from: int | None = None
         self.has_final_precision = task.spec.graph.precision == "model"
         self.edits = 0
+        self._has_size_names = False
         self._numbers = count()
         self._inferred_at = self._tidied_at = self._parsed_at = self._listed_at = -1
         self._operators: frozenset[str] = frozenset()
@@ -95,8 +98,17 @@ class Context:
         """Bring every value's `dtype` and `shape` up to date. Either stays None where it cannot be known."""
         if self._inferred_at != self.edits:
             self.tidy()
+            self.forget_size_names()
             infer_model(self.model)
+            self._has_size_names = not self.operators.isdisjoint(_HIDE_SIZES)
+            complete_shapes(self.model, name_sizes=self._has_size_names)
             self._inferred_at, self._constants = self.edits, None
+
+    def forget_size_names(self) -> None:
+        """Inference names the unknown sizes of some models, to tell which are equal."""
+        if self._has_size_names:
+            forget_own_sizes(self.model)
+            self._has_size_names, self._inferred_at = False, -1
 
     def constant(self, value: ir.Value | None) -> Array | None:
         """The value of a weight, or of what is computed from weights and static sizes alone."""
@@ -132,6 +144,7 @@ class Context:
         """
         if self.opset < opset:
             self.tidy()
+            self.forget_size_names()
             try:
                 model = upgraded(self.model, opset)
             except RuntimeError as error:
@@ -169,6 +182,7 @@ class Context:
     def save(self, path: Path) -> tuple[str, ...]:
         """Write the graph as it stands, with its weights. Returns the names of the files."""
         self.tidy()
+        self.forget_size_names()
         path.parent.mkdir(exist_ok=True)
         return save_graph(self.model, path)
 

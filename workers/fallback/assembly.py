@@ -79,6 +79,7 @@ def _open(task: BuildTask, scratch: Path) -> tuple[Source, Conversion]:
         if is_edited:
             context.save(scratch / "reference.onnx")
         context.infer()
+        context.forget_size_names()
         whole = Conversion(
             signature=context.signature,
             reference_file=f"{scratch.name}/reference.onnx" if is_edited else None,

@@ -10,6 +10,7 @@ from farm.models.graph_protos import graph_protos
 from farm.workers.graph.nodes import all_values, stored_tensor, subgraphs_of
 from farm.workers.graph.weightless import is_large, weightless_proto
 
+OWN_SIZE = "farm?"  # starts a name that the farm gave to an unknown size; an edit may make it untrue
 _FAILURES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
 
 
@@ -23,6 +24,16 @@ def find_schema(op_type: str, domain: str, version: int | None) -> onnx.defs.OpS
 
 def schema_of(node: ir.Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
     return find_schema(node.op_type, node.domain, opsets.get(node.domain))
+
+
+def forget_own_sizes(model: ir.Model) -> None:
+    for value in all_values(model):
+        if value.shape and any(map(_is_own, value.shape)):
+            value.shape = ir.Shape([None if _is_own(size) else size for size in value.shape])
+
+
+def _is_own(size: int | ir.SymbolicDim) -> bool:
+    return not isinstance(size, int) and str(size.value).startswith(OWN_SIZE)
 
 
 def infer_model(model: ir.Model) -> None:
@@ -81,7 +92,11 @@ def _merge(value: ir.Value, found: onnx.TypeProto) -> None:
     if found.WhichOneof("value") is None or is_map(found):
         return
     value.type = ir.serde.deserialize_type_proto_for_type(found) or value.type
-    shape = ir.serde.deserialize_type_proto_for_shape(found)
+    merge_shape(value, ir.serde.deserialize_type_proto_for_shape(found))
+
+
+def merge_shape(value: ir.Value, shape: ir.Shape | None) -> None:
+    """Add to what is known of a value's shape."""
     if shape is None:
         return
     known = value.shape if value.shape is not None and len(value.shape) == len(shape) else shape
