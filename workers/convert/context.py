@@ -21,9 +21,9 @@ from farm.records.targets import Flavour
 from farm.workers.convert.builder import Builder
 from farm.workers.convert.network import Complaint
 from farm.workers.convert.parser import Parser
+from farm.workers.graph.completion import complete_shapes
 from farm.workers.graph.constants import Constants
 from farm.workers.graph.inference import forget_own_sizes, infer_model
-from farm.workers.graph.completion import complete_shapes
 from farm.workers.graph.loading import load_graph, make_names_unique, save_graph
 from farm.workers.graph.nodes import Array, all_values, operator_of, remove_dead_code
 from farm.workers.graph.opsets import WORKING_OPSET, upgraded
@@ -182,9 +182,12 @@ class Context:
     def save(self, path: Path) -> tuple[str, ...]:
         """Write the graph as it stands, with its weights. Returns the names of the files."""
         self.tidy()
-        self.forget_size_names()
         path.parent.mkdir(exist_ok=True)
-        return save_graph(self.model, path)
+        named = forget_own_sizes(self.model) if self._has_size_names else {}
+        files = save_graph(self.model, path)
+        for value, shape in named.items():
+            value.shape = shape
+        return files
 
     def record(
         self,

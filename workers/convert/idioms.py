@@ -50,6 +50,12 @@ def any_of(b: Builder, mask: ir.Value) -> ir.Value:
     return b.Greater(b.ReduceSum(b.cast(mask, INT32), keepdims=0), 0)
 
 
+def either(b: Builder, condition: ir.Value, then: ir.Value, other: ir.Value) -> ir.Value:
+    if then.dtype == BOOL:  # onnxruntime has no Where for them
+        return b.Or(b.And(condition, then), b.And(b.Not(condition), other))
+    return b.Where(condition, then, other)
+
+
 def in_slots(b: Builder, slots: ir.Value, chosen: ir.Value, length: Size) -> ir.Value:
     """The positions of the chosen entries of a vector, each put in its slot. A spare last slot takes the rest."""
     blank = expand(b, b.constant(0), length + 1)

@@ -53,7 +53,7 @@ def observe(context: Context, values: Sequence[ir.Value]) -> dict[ir.Value, list
     if not values or not (profiles or is_static or context.task.samples):
         return {}
     conversion = Conversion(signature=context.signature)
-    if context.repairs or context.upgraded_from:
+    if context.edits:
         context.save(context.scratch / "observed.onnx")
         conversion = conversion.model_copy(update={"reference_file": f"{context.scratch.name}/observed.onnx"})
     try:

@@ -1,10 +1,11 @@
 """The shapes that ONNX's inference loses: in and after bodies, and where sizes are computed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 
 import onnx_ir as ir
 
+from farm.workers.graph.constants import Constants
 from farm.workers.graph.inference import OWN_SIZE, infer_node, merge_shape
 from farm.workers.graph.nodes import (
     attribute,
@@ -12,6 +13,7 @@ from farm.workers.graph.nodes import (
     made_by,
     rank_of,
     size_of,
+    sizing_inputs,
     static_shape,
     stored_tensor,
     subgraphs_of,
@@ -36,6 +38,7 @@ class _Completion:
         self._is_behind = name_sizes  # whether ONNX knew less of some value than is known now
 
     def through(self, graph: ir.Graph) -> None:
+        constants = Constants(self._opsets)  # anew each time, since what was supposed of a body may not hold
         for value in graph.inputs if graph is not self._main else ():
             self._name(value)
         for node in graph:
@@ -45,8 +48,16 @@ class _Completion:
             elif all(static_shape(value) is not None and value.type for value in node.outputs):
                 continue
             elif self._is_behind or any(value.shape is None for value in node.outputs):
-                infer_node(node, self._opsets)
-                if not node.domain and (rule := _RULES.get(node.op_type)) and (sizes := rule(node)) is not None:
+                sizing = (
+                    value for value in sizing_inputs(node) if value and self._names and value.producer()
+                )
+                known = {value: held for value in sizing if (held := constants.of(value)) is not None}
+                infer_node(node, self._opsets, known)
+                if (
+                    not node.domain
+                    and (rule := _RULES.get(node.op_type))
+                    and (sizes := rule(node)) is not None
+                ):
                     self._is_behind = True
                     for value in node.outputs:
                         merge_shape(value, ir.Shape(sizes))
@@ -108,7 +119,9 @@ class _Completion:
     ) -> list[ir.Shape | None]:
         """Suppose that the states keep their first shapes, and give up each size that the body may change."""
         body: ir.Graph = attribute(node, "body")
-        inside = [value for inner in with_bodies(node) for graph in subgraphs_of(inner) for value in graph.inputs]
+        inside = [
+            value for inner in with_bodies(node) for graph in subgraphs_of(inner) for value in graph.inputs
+        ]
         inside += [value for inner in body.all_nodes() for value in inner.outputs]
         before = {value: value.shape for value in inside}
         supposed = [first.shape if first is not None else None for first in firsts]
@@ -152,7 +165,11 @@ def _entries(value: ir.Value | None, depth: int = 0) -> Sizes | None:
     """What a vector of sizes holds, as far as it is made of constants and of shapes."""
     if value is None or (numbers := _numbers(value)) is not None:
         return None if value is None else list(numbers or ())
-    node = made_by(value, "Shape", "Concat", "Gather", "Identity", "Unsqueeze", "Squeeze") if depth < _DEEPEST else None
+    node = (
+        made_by(value, "Shape", "Concat", "Gather", "Identity", "Unsqueeze", "Squeeze")
+        if depth < _DEEPEST
+        else None
+    )
     source = node.inputs[0] if node else None
     if node and source and node.op_type == "Shape":
         if source.shape is not None:
@@ -167,7 +184,11 @@ def _entries(value: ir.Value | None, depth: int = 0) -> Sizes | None:
         if (places := _numbers(node.inputs[1])) and all(-len(entries) <= at < len(entries) for at in places):
             return [entries[at] for at in places]
     shape = static_shape(value)
-    return [None] * (shape[0] if shape else 1) if shape is not None and len(shape) < 2 and sum(shape) < 64 else None
+    return (
+        [None] * (shape[0] if shape else 1)
+        if shape is not None and len(shape) < 2 and sum(shape) < 64
+        else None
+    )
 
 
 def _reshape(node: ir.Node) -> Sizes | None:
@@ -176,7 +197,10 @@ def _reshape(node: ir.Node) -> Sizes | None:
         return None
     old: Sizes = list(x.shape) if x is not None and x.shape is not None else []
     copies = not attribute(node, "allowzero")
-    sizes = [(old[at] if at < len(old) else None) if size == 0 and copies else size for at, size in enumerate(wanted)]
+    sizes = [
+        (old[at] if at < len(old) else None) if size == 0 and copies else size
+        for at, size in enumerate(wanted)
+    ]
     return [None if size == -1 else size for size in sizes]
 
 
@@ -236,7 +260,10 @@ def _window(node: ir.Node) -> Sizes | None:
         return None
     strides, dilations = (attribute(node, name) or [1] * len(taps) for name in ("strides", "dilations"))
     pads, is_same = attribute(node, "pads") or [0] * 2 * len(taps), "SAME" in attribute(node, "auto_pad", "")
-    keeps = (strides[a] == 1 and (is_same or sum(pads[a :: len(taps)]) == (taps[a] - 1) * dilations[a]) for a in range(len(taps)))
+    keeps = (
+        strides[a] == 1 and (is_same or sum(pads[a :: len(taps)]) == (taps[a] - 1) * dilations[a])
+        for a in range(len(taps))
+    )
     return _others_kept(node, [1, *(axis for axis, is_kept in enumerate(keeps, 2) if not is_kept)])
 
 

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from farm.models.graph_protos import graph_protos
-from farm.workers.graph.nodes import all_values, stored_tensor, subgraphs_of
+from farm.workers.graph.nodes import Array, all_values, stored_tensor, subgraphs_of
 from farm.workers.graph.weightless import is_large, weightless_proto
 
 OWN_SIZE = "farm?"  # starts a name that the farm gave to an unknown size; an edit may make it untrue
@@ -26,10 +26,12 @@ def schema_of(node: ir.Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | 
     return find_schema(node.op_type, node.domain, opsets.get(node.domain))
 
 
-def forget_own_sizes(model: ir.Model) -> None:
-    for value in all_values(model):
-        if value.shape and any(map(_is_own, value.shape)):
-            value.shape = ir.Shape([None if _is_own(size) else size for size in value.shape])
+def forget_own_sizes(model: ir.Model) -> dict[ir.Value, ir.Shape]:
+    """Returns the shapes that had any."""
+    named = {v: v.shape for v in all_values(model) if v.shape and any(map(_is_own, v.shape))}
+    for value, shape in named.items():
+        value.shape = ir.Shape([None if _is_own(size) else size for size in shape])
+    return named
 
 
 def _is_own(size: int | ir.SymbolicDim) -> bool:
@@ -56,7 +58,8 @@ def infer_model(model: ir.Model) -> None:
                 _merge(values[found.name], found.type)
 
 
-def infer_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
+def infer_node(node: ir.Node, opsets: Mapping[str, int], known: Mapping[ir.Value, Array] = {}) -> None:
+    """`known` has what some of its computed inputs hold."""
     schema = schema_of(node, opsets)
     inputs = [value for value in node.inputs if value is not None]
     if schema is None or any(value.type is None for value in inputs) or any(True for _ in subgraphs_of(node)):
@@ -67,6 +70,7 @@ def infer_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
         for value in inputs
         if (tensor := stored_tensor(value)) is not None and not is_large(tensor)
     }
+    data |= {value.name or "": onnx.numpy_helper.from_array(array) for value, array in known.items()}
     imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     try:
         found = onnx.shape_inference.infer_node_outputs(

@@ -4,11 +4,13 @@ import onnx_ir as ir
 
 from farm.workers.convert.builder import Builder
 from farm.workers.convert.context import Context
+from farm.workers.convert.idioms import either
 from farm.workers.convert.repairs.bounded import compute_rules, index_rules, layout_rules  # noqa: F401
-from farm.workers.convert.repairs.bounded.counts import counted, number
+from farm.workers.convert.repairs.bounded.counts import Count, counted, number
 from farm.workers.convert.repairs.bounded.knowledge import Knowledge
 from farm.workers.convert.repairs.bounded.padded import Padded, fitted, is_trim, trimmed
 from farm.workers.convert.repairs.bounded.rules import RULES
+from farm.workers.convert.repairs.control_flow.loops import runs_to_its_count
 from farm.workers.convert.repairs.tensors.data_sizes import SELECTING, Flow, data_inputs, may_size_by_data
 from farm.workers.convert.rewriting import CannotRepairError
 from farm.workers.convert.sizes import Size, size_along
@@ -17,12 +19,15 @@ from farm.workers.graph.nodes import (
     input_at,
     is_used,
     operator_of,
+    reachable,
+    remove_dead_code,
     sizing_inputs,
     subgraphs_of,
     with_bodies,
 )
 
 _FIRST_STATE = 2
+_MOST_TURNS = 4096
 
 
 def bound_sizes(context: Context) -> None:
@@ -40,7 +45,25 @@ def bound_sizes(context: Context) -> None:
 def _is_source(context: Context, node: ir.Node) -> bool:
     """TensorRT proper has its own layers for such sizes, which serve outside of bodies."""
     is_wanted = context.flavour == "rtx" or node.graph is not context.model.graph
+    if node.op_type == "Loop":
+        return is_wanted and _is_stacked_for_layers(context, node)
     return is_wanted and operator_of(node) in RULES and not is_trim(node)
+
+
+def _has_open_stacks(context: Context, node: ir.Node, turns: Count | None) -> bool:
+    """Whether later layers read a stack whose length the data decides, and that length has a modest bound."""
+    if turns is None or turns.is_exact or turns.most is None or (turns.most.known or 0) > _MOST_TURNS:
+        return False
+    body, first = attribute(node, "body"), len(node.inputs) - _FIRST_STATE
+    has_ranks = all(piece.shape is not None for piece in body.outputs[1 + first :])
+    return has_ranks and _is_stacked_for_layers(context, node) and runs_to_its_count(context, node)
+
+
+def _is_stacked_for_layers(context: Context, node: ir.Node) -> bool:
+    stacks = node.outputs[len(node.inputs) - _FIRST_STATE :]
+    copies = reachable(stacks, lambda v: (n.outputs[0] for n in v.consumers() if n.op_type == "Identity"))
+    is_read = any(reader.op_type != "Identity" for value in copies for reader in value.consumers())
+    return is_read or (node.graph is not context.model.graph and any(map(is_used, stacks)))
 
 
 class _Walk:
@@ -73,9 +96,12 @@ class _Walk:
     def finish(self) -> None:
         """Each old node gives way to its results at their true sizes. Those that nothing needs are dropped."""
         context = self._context
-        for node, results in self._results.items():
-            b = context.builder(node)
-            b.replace(node, [trimmed(b, result) for result in results])
+        for node, results in reversed(self._results.items()):
+            b, pairs = context.builder(node), zip(node.outputs, results, strict=False)
+            b.replace(node, [trimmed(b, result) if is_used(old) else None for old, result in pairs])
+        if not self._results:
+            remove_dead_code(context.model.graph)  # the counts that no rule used
+        for node in self._results:
             if lowering := index_rules.LOWERINGS.get(node.op_type):
                 context.record(lowering.name, lowering.description, [node], cost=lowering.cost)
             else:
@@ -110,7 +136,8 @@ class _Walk:
         known, b = self._known, self._b
         body: ir.Graph = attribute(node, "body")
         known.data.update(body.inputs)
-        self._note_counter(node, body.inputs[0])
+        turns = self._note_counter(node, body.inputs[0])
+        turns = turns if _has_open_stacks(self._context, node, turns) else None
         parameters = body.inputs[_FIRST_STATE:]
         firsts = [known[value] for value in node.inputs[_FIRST_STATE:]]
         for index, (first, parameter) in enumerate(zip(firsts, parameters, strict=True)):
@@ -122,8 +149,8 @@ class _Walk:
         for index, result in enumerate(list(node.outputs)):
             x = known[body.outputs[1 + index]]
             if index >= len(firsts):
-                if x.counts and is_used(result):
-                    self._stack(node, index, x)
+                if (x.counts or turns) and is_used(result):
+                    self._stack(node, index, x, turns)
             elif x.counts or firsts[index].counts:
                 state = firsts[index].holding(parameters[index])
                 state.value.shape = state.value.shape or firsts[index].value.shape
@@ -132,38 +159,57 @@ class _Walk:
                 self._give(body, 1 + index, x.value)
                 if state.counts:
                     self._stands_for(result, firsts[index], None)
+        if turns:
+            self._run_to_the_bound(node, turns)
 
-    def _note_counter(self, node: ir.Node, counter: ir.Value) -> None:
-        """The last value of a Loop's counter tells whether a window can overhang."""
-        b, last = self._b, None
+    def _run_to_the_bound(self, node: ir.Node, turns: Count) -> None:
+        """The iterations that do not count do the last one's work again, and leave the states alone."""
+        b, body = self._b, attribute(node, "body")
+        counter, readers = body.inputs[0], tuple(body.inputs[0].uses())
+        node.replace_input_with(0, turns.room.at_least(0).scalar())
+        count, last = turns.actual.scalar(), (turns.actual - 1).at_least(0).scalar()
+        b.insert_before(node)
+        counts, held = b.Less(counter, count), b.Min(counter, last)
+        b.insert_at_start(body)
+        for reader, index in readers:
+            reader.replace_input_with(index, held)
+        for index, state in enumerate(body.inputs[_FIRST_STATE:], 1):
+            self._give(body, index, either(b, counts, body.outputs[index], state))
+
+    def _note_counter(self, node: ir.Node, counter: ir.Value) -> Count | None:
+        """The last value of a Loop's counter tells whether a window can overhang. Returns the Loop's count."""
+        b, turns = self._b, None
         counter.type, counter.shape = ir.TensorType(ir.DataType.INT64), counter.shape or ir.Shape([])
         try:
-            last = self._known.entries(input_at(node, 0))[0] - number(b, 1)
+            turns = self._known.entries(input_at(node, 0))[0]
         except CannotRepairError:
             b.discard()
         self._known.forget_entries()
-        self._known.counters[counter] = last
+        self._known.counters[counter] = turns and turns - number(b, 1)
         assert node.graph is not None
         if b.nodes:  # not an edit: they are dead code unless a rule uses them
             node.graph.insert_before(node, b.nodes)
             b.nodes = []
+        return turns
 
-    def _stack(self, node: ir.Node, index: int, piece: Padded) -> None:
+    def _stack(self, node: ir.Node, index: int, piece: Padded, turns: Count | None) -> None:
         b, body, axes = self._b, attribute(node, "body"), sorted(piece.counts)
-        lengths = b.Identity(b.vector(*(piece.counts[axis].actual.value for axis in axes)))
-        self._give(body, 1 + index, piece.value)
-        body.outputs.append(lengths)
-        node.resize_outputs(len(node.outputs) + 1)
-        stack, counts = node.outputs[index], node.outputs[-1]
-        counts.name = self._context.fresh_name("counts", node)
-        counts.type, counts.shape = lengths.type, ir.Shape([None, len(axes)])
+        stack = node.outputs[index]
+        if axes:
+            lengths = b.Identity(b.vector(*(piece.counts[axis].actual.value for axis in axes)))
+            self._give(body, 1 + index, piece.value)
+            body.outputs.append(lengths)
+            node.resize_outputs(len(node.outputs) + 1)
+            counts = node.outputs[-1]
+            counts.name = self._context.fresh_name("counts", node)
+            counts.type, counts.shape = lengths.type, ir.Shape([None, len(axes)])
         alias = self._alias(stack, None)
-        stack.type, stack.shape = piece.value.type, ir.Shape([None, *(piece.value.shape or ())])
-        greatest = b.Max(b.ReduceMax(counts, [0], keepdims=0), 0)
-        sizes = {
-            axis + 1: counted(Size(b, b.Gather(greatest, [at])), size_along(b, stack, axis + 1))
-            for at, axis in enumerate(axes)
-        }
+        length = turns.room.known if turns else None
+        stack.type, stack.shape = piece.value.type, ir.Shape([length, *(piece.value.shape or ())])
+        sizes = {0: counted(turns.actual.at_least(0), size_along(b, stack, 0))} if turns else {}
+        for at, axis in enumerate(axes):
+            greatest = b.Max(b.Gather(b.ReduceMax(counts, [0], keepdims=0), [at]), 0)
+            sizes[axis + 1] = counted(Size(b, greatest), size_along(b, stack, axis + 1))
         b.insert_before(alias)
         self._note(alias, [Padded(stack, sizes)])
 

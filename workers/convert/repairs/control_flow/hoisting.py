@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from farm.workers.convert.idioms import either
 from farm.workers.convert.observing import observe
 from farm.workers.convert.repairs.control_flow.branches import (
-    depends_on_shapes_only,
     paired_results,
     ranks_differ,
     shapes_may_differ,
@@ -18,13 +18,13 @@ from farm.workers.convert.repairs.control_flow.guards import guarded_inputs
 from farm.workers.convert.repairs.tensors.data_sizes import Flow
 from farm.workers.convert.rewriting import Builder, Context
 from farm.workers.graph.nodes import (
-    Array,
     attribute,
+    made_by,
     rank_of,
     reachable,
     remove_nodes,
     required_inputs,
-    size_of,
+    source_of,
     with_bodies,
 )
 
@@ -33,59 +33,46 @@ _SCOPED = frozenset({"Loop", "Scan", "LSTM", "GRU", "RNN", "Attention"})
 _RESIZING = frozenset({"Slice", "Concat", "Pad", "Tile"})
 _SCATTERS = frozenset({"Scatter", "ScatterElements", "ScatterND"})
 
-Seen = dict[ir.Value, list[Array]]
+_PASSING = frozenset({"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+_COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_UNNAMED = ir.SymbolicDim(None)
 
 
 @dataclass(frozen=True)
 class _Hoisted:
     node: ir.Node
     pairs: list[tuple[ir.Value, ir.Value]]
-    may_resize: bool
 
 
 def compute_both_branches(context: Context) -> None:
     if not context.nodes("If"):
         return
     context.infer()
-    if not _troubled(context, Flow(context)):
+    if not _troubled(context):
         return
     context.prepare()
-    flow = Flow(context)
-    nodes = _troubled(context, flow)
-    by_shapes = [
-        condition
-        for node in nodes
-        if (condition := required_inputs(node, 1)[0]) not in flow.data and depends_on_shapes_only(condition)
-    ]
-    before, edits = observe(context, by_shapes), context.edits
-    for node in nodes:
-        _settle(context, node, before)
+    nodes, edits = _troubled(context), context.edits
+    conditions = [required_inputs(node, 1)[0] for node in nodes]
+    before, data = observe(context, conditions), Flow(context).data
+    for node, condition in zip(nodes, conditions, strict=True):
+        _settle(context, node, {bool(held.item()) for held in before.get(condition, ())}, data)
     if context.edits != edits:
         return
     hoisted = [_hoist(context, node) for node in nodes]
-    context.touch()
-    results = [value for found in hoisted for pair in found.pairs for value in pair]
-    # They have no readers yet, and would be dropped as dead code.
-    for found in hoisted:
-        _hold(context, found)
     context.infer()
-    flow = Flow(context)
-    is_open = any(
-        _open_axes(*pair) and flow.sized.isdisjoint(pair) for found in hoisted for pair in found.pairs
-    )
-    seen = observe(context, [*results, *by_shapes]) if is_open or before else {}
-    for found in hoisted:
-        condition = required_inputs(found.node, 1)[0]
-        if len(seen.get(condition, ())) < len(before.get(condition, ())):
+    seen = observe(context, conditions)
+    lost = [len(before.get(condition, ())) - len(seen.get(condition, ())) for condition in conditions]
+    for found, runs in zip(hoisted, lost, strict=True):
+        if runs > 0:
             _block(context, found.node)
         else:
-            _select(context, found, flow, seen)
+            _select(context, found)
 
 
-def _troubled(context: Context, flow: Flow) -> list[ir.Node]:
+def _troubled(context: Context) -> list[ir.Node]:
     """Only the outermost: those inside them are looked at again once they are outside."""
     found: list[ir.Node] = []
-    inside: set[ir.Node] = set()
+    inside, flow = set[ir.Node](), Flow(context)
     for node in context.nodes("If"):
         has_ranks = all(rank_of(value) is not None for pair in paired_results(node) for value in pair)
         if node in inside or node.name in context.blocked or ranks_differ(node) or not has_ranks:
@@ -99,11 +86,13 @@ def _troubled(context: Context, flow: Flow) -> list[ir.Node]:
 def _is_troubled(context: Context, node: ir.Node, flow: Flow) -> bool:
     held = list(with_bodies(node))[1:]
     operators = {inner.op_type for inner in held}
-    if operators & _SCOPED or operators >= {"Softmax", "MatMul"}:
+    if operators & _SCOPED or sizes_differ(node):
+        return True
+    if shapes_may_differ(node) and (operators & _RESIZING or context.flavour == "rtx"):
         return True
     if context.flavour != "rtx":
         return False
-    if sizes_differ(node) or (shapes_may_differ(node) and operators & _RESIZING):
+    if "If" in operators or node.graph is not context.model.graph or operators >= {"Softmax", "MatMul"}:
         return True
     reads = [value for inner in (node, *held) for value in inner.inputs if value is not None]
     if not flow.sized.isdisjoint([*reads, *(value for inner in held for value in inner.outputs)]):
@@ -112,23 +101,28 @@ def _is_troubled(context: Context, node: ir.Node, flow: Flow) -> bool:
     return any((maker := value.producer()) and maker.op_type in _SCATTERS for value in behind)
 
 
-def _settle(context: Context, node: ir.Node, seen: Seen) -> None:
+def _settle(context: Context, node: ir.Node, outcomes: set[bool], data: set[ir.Value]) -> None:
     (condition,) = required_inputs(node, 1)
-    outcomes = {bool(array.item()) for array in seen.get(condition, ())}
     if (known := context.constant(condition)) is not None:
         take_branch(context, node, bool(known.item()), None)
-    elif len(outcomes) == 1 and _is_the_same_throughout(condition):
+    elif len(outcomes) == 1 and condition not in data and _is_the_same_throughout(context, condition):
         (taken,) = outcomes
         assumption = f"its condition is always {str(taken).lower()}, as it is for the given shapes"
         take_branch(context, node, taken, assumption)
 
 
-def _is_the_same_throughout(condition: ir.Value) -> bool:
-    """What holds at the extremes of a range holds inside it, if it asks only which of two sizes is greater."""
-    behind = reachable(
-        [condition], lambda v: n.inputs if (n := v.producer()) and n.op_type != "Shape" else ()
+def _is_the_same_throughout(context: Context, condition: ir.Value) -> bool:
+    """What holds at both ends of a range holds inside it, if it asks only whether one size passes a number."""
+    test = made_by(source_of(condition, _PASSING | {"Not"}), *_COMPARISONS)
+    operands = (
+        [value for value in required_inputs(test, 2) if context.constant(value) is None] if test else []
     )
-    return not any((maker := v.producer()) and maker.op_type in ("Equal", "Mod", "Div") for v in behind)
+    if len(operands) != 1 or context.task.spec.shapes.headroom or context.task.spec.shapes.pad:
+        return False
+    measure = made_by(source_of(operands[0], _PASSING | {"Gather", "Slice"}), "Shape")
+    sizes = (required_inputs(measure, 1)[0].shape or ()) if measure else [None]
+    named = {size for value in context.model.graph.inputs for size in value.shape or () if size != _UNNAMED}
+    return bool(sizes) and all(isinstance(size, int) or size in named for size in sizes)
 
 
 def _hoist(context: Context, node: ir.Node) -> _Hoisted:
@@ -146,12 +140,13 @@ def _hoist(context: Context, node: ir.Node) -> _Hoisted:
         for index, value in guarded_inputs(guard, copy, runs, data).items():
             copy.replace_input_with(index, value)
         guard.insert_before(copy)
-    may_resize = any(copy.op_type in _RESIZING for copy, _ in copies)
-    return _Hoisted(node, list(zip(*sides, strict=True)), may_resize)
+    found = _Hoisted(node, list(zip(*sides, strict=True)))
+    _hold(context, found)
+    return found
 
 
 def _hold(context: Context, found: _Hoisted) -> None:
-    """Leave the If with branches that only hand the results on."""
+    """Leave the If with branches that only hand the results on, which would otherwise be dead code."""
     for index, side in enumerate(("then_branch", "else_branch")):
         b, old = context.builder(found.node), attribute(found.node, side)
         body = b.body([], [pair[index] for pair in found.pairs])
@@ -167,39 +162,22 @@ def _open_axes(then: ir.Value, other: ir.Value) -> list[int]:
     ]
 
 
-def _select(context: Context, found: _Hoisted, flow: Flow, seen: Seen) -> None:
-    b, results, assumption = context.builder(found.node), [], None
+def _select(context: Context, found: _Hoisted) -> None:
+    b = context.builder(found.node)
     is_taken = b.Reshape(required_inputs(found.node, 1)[0], b.vector())
-    for then, other in found.pairs:
-        axes = _open_axes(then, other)
-        if axes and flow.sized.isdisjoint((then, other)):
-            runs = list(zip(seen.get(then, ()), seen.get(other, ()), strict=True))
-            differing = [
-                axis
-                for axis in axes
-                if any(one.shape[axis] != two.shape[axis] for one, two in runs)
-                or None not in (size_of(then, axis), size_of(other, axis))
-                or (found.may_resize and not runs)
-            ]
-            assumption = "its branches give results of one size" if differing != axes else assumption
-            axes = differing
-        results.append(_either(b, is_taken, then, other, axes))
-    b.replace(found.node, results)
+    b.replace(found.node, [_either(b, is_taken, *pair, _open_axes(*pair)) for pair in found.pairs])
     context.record(
         "if-both-branches",
         "an If computes both of its branches, and takes one result",
         [found.node],
         cost="the branch that is not taken runs too",
-        assumption=assumption,
     )
 
 
 def _either(b: Builder, is_taken: ir.Value, then: ir.Value, other: ir.Value, axes: Sequence[int]) -> ir.Value:
     """`axes` are those along which the two may differ in size."""
-    if not axes and then.dtype == ir.DataType.BOOL:  # onnxruntime has no Where for them
-        return b.Or(b.And(is_taken, then), b.And(b.Not(is_taken), other))
     if not axes:
-        return b.Where(is_taken, then, other)
+        return either(b, is_taken, then, other)
     if len(axes) > 1:
         flat = _either(b, is_taken, b.Reshape(then, [-1]), b.Reshape(other, [-1]), [0])
         columns = (

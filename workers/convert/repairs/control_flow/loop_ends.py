@@ -88,7 +88,8 @@ def count_iterations_first(node: ir.Node, b: Builder) -> Replacement:
             "export the loop's body as the model, and loop in the caller",
         )
         return None
-    return _counted(b, node, _until_it_ends(b, node, with_stacks=False)[0])
+    taken, most = _until_it_ends(b, node, with_stacks=False)[0], input_at(node, 0)
+    return _counted(b, node, taken if most is None else b.Min(taken, most))  # the Min shows its bound
 
 
 def _mixes_scalar_and_dynamic_states(context: Context, node: ir.Node) -> bool:

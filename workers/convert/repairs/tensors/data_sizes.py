@@ -42,7 +42,10 @@ class Flow:
                 self._follow(body)
                 shaping.extend(body.outputs)
             is_source = operator_of(node) in SELECTING or not self.data.isdisjoint(sizing_inputs(node))
-            if is_source:
+            if node.op_type == "Loop" and node.inputs[0] in self.data:
+                self.sized.update(node.outputs[len(node.inputs) - 2 :])
+                self.sources.append(node)
+            elif is_source:
                 self.sources.append(node)
             if is_source or not self.sized.isdisjoint(shaping):
                 self.sized.update(value for value in node.outputs if static_shape(value) is None)
@@ -58,7 +61,7 @@ def data_inputs(context: Context) -> set[ir.Value]:
 def may_size_by_data(context: Context) -> bool:
     """A first look at the model as it was read, which spares most models the time to load their graph."""
     if context.edits or context.proto.functions or len(context.graphs_as_read) > 1:
-        return bool(context.nodes(*SELECTING, *SIZING_INPUTS))
+        return bool(context.nodes("Loop", *SELECTING, *SIZING_INPUTS))
     data = {t.name for t in context.signature.inputs if t.is_dynamic or t.dtype not in ("int32", "int64")}
     for node in context.proto.graph.node:
         sizing = SIZING_INPUTS.get(node.op_type, ())
