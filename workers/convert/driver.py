@@ -9,7 +9,14 @@ from farm.workers.convert.diagnosis.blockers import find_blocked_nodes
 from farm.workers.convert.diagnosis.report import diagnose
 from farm.workers.convert.opening import opened
 from farm.workers.convert.repairs import bounded, cures, custom, fused, operators, quantized
-from farm.workers.convert.repairs.control_flow import branches, hoisting, loop_ends, loops, sequences
+from farm.workers.convert.repairs.control_flow import (
+    branches,
+    hoisting,
+    loop_ends,
+    loop_reads,
+    loops,
+    sequences,
+)
 from farm.workers.convert.repairs.kernels import joins, one_dimensional, signed_products
 from farm.workers.convert.repairs.operators import (
     axes,
@@ -63,6 +70,7 @@ _TIERS: Sequence[Sequence[Pass]] = (
         masks.assign_with_where,
     ),
     (hoisting.compute_both_branches,),
+    (loop_reads.loop_over_data_sizes,),
     (bounded.bound_sizes,),
     # Single operators, in the order that their folders give.
     (*fused.PASSES, *quantized.PASSES, *operators.PASSES),
@@ -89,12 +97,14 @@ _TIERS: Sequence[Sequence[Pass]] = (
 )
 # Once, when the precision is final. Each also sees the nodes that those before it wrote.
 _LAST: Sequence[Pass] = (
+    loop_reads.refuse_open_sizes,
     cures.widen_for_cures,
     split_matmuls,
     signed_products.keep_signs,
     joins.unfuse_joins,
     cures.unfuse_for_cures,
     cures.record_unspecialized,
+    loop_reads.copy_stacks_that_loops_read,
 )
 
 

@@ -1,5 +1,6 @@
 """Small valid models, composed from a seed out of operators, control flow and dynamic shapes."""
 
+import os
 from itertools import count
 
 import numpy as np
@@ -54,6 +55,13 @@ def _draw(random):
 
 
 def _is_valid(model, feeds):
+    """In a process of its own, since onnxruntime aborts on some, such as an LSTM of an empty batch."""
+    if (child := os.fork()) == 0:
+        os._exit(not _runs(model, feeds))
+    return os.waitpid(child, 0)[1] == 0
+
+
+def _runs(model, feeds):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

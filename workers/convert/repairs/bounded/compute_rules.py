@@ -3,10 +3,10 @@
 import onnx_ir as ir
 
 from farm.workers.convert.idioms import extremes
-from farm.workers.convert.repairs.bounded.counts import Count, number, total
+from farm.workers.convert.repairs.bounded.counts import Count, total
 from farm.workers.convert.repairs.bounded.knowledge import Knowledge
 from farm.workers.convert.repairs.bounded.padded import Padded, aligned, broadcast, filled
-from farm.workers.convert.repairs.bounded.rules import Result, as_size, numbers_at, rule
+from farm.workers.convert.repairs.bounded.rules import Result, numbers_at, rule
 from farm.workers.convert.sizes import known_type
 from farm.workers.graph.nodes import ELEMENTWISE, REDUCTIONS, attribute, input_at, required_inputs, size_of
 
@@ -14,19 +14,14 @@ _PAIRWISE = """
     Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max
     Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor
 """.split()  # noqa: SIM905
-# Each image of a batch is treated by itself.
-_BY_IMAGE = """
-    AveragePool ConvTranspose DepthToSpace GlobalAveragePool GlobalMaxPool GroupNormalization
-    InstanceNormalization LRN MaxPool SpaceToDepth
-""".split()  # noqa: SIM905
 
 
-def _alone(k: Knowledge, node: ir.Node, x: ir.Value) -> list[ir.Value] | None:
+def on_other_input(k: Knowledge, node: ir.Node, x: ir.Value) -> list[ir.Value] | None:
     """The node on another first input, if no other input is padded."""
     return None if any(v in k.padded for v in node.inputs[1:]) else list(k.b.again(node, x, *node.inputs[1:]))
 
 
-def _with_counts(value: ir.Value, rank: int, counts: dict[int, Count]) -> Padded:
+def with_counts(value: ir.Value, rank: int, counts: dict[int, Count]) -> Padded:
     value.shape = value.shape or ir.Shape([None] * rank)
     return Padded(value, {axis % rank: count for axis, count in counts.items()})
 
@@ -34,7 +29,7 @@ def _with_counts(value: ir.Value, rank: int, counts: dict[int, Count]) -> Padded
 @rule(*ELEMENTWISE, "BitwiseNot", "Cast", "Clip", "Identity", "Trilu", "BatchNormalization", "Dropout")
 def by_element(k: Knowledge, node: ir.Node) -> Result:
     x = k[node.inputs[0]]
-    results = None if attribute(node, "training_mode") else _alone(k, node, x.value)
+    results = None if attribute(node, "training_mode") else on_other_input(k, node, x.value)
     return results and [x.holding(value) for value in results]
 
 
@@ -50,7 +45,7 @@ def pairwise(k: Knowledge, node: ir.Node) -> Result:
     values = [x.value for x in operands]
     if node.op_type in ("Div", "Mod") and not known_type(values[1]).is_floating_point():
         values[1] = filled(k.b, operands[1], 1)
-    return _with_counts(k.b.again(node, *values)[0], max(x.rank for x in operands), counts)
+    return with_counts(k.b.again(node, *values)[0], max(x.rank for x in operands), counts)
 
 
 @rule(*REDUCTIONS, "ArgMax", "ArgMin")
@@ -85,38 +80,8 @@ def normalize(k: Knowledge, node: ir.Node) -> Result:
     x = k[node.inputs[0]]
     if any(axis >= attribute(node, "axis", -1) % x.rank for axis in x.counts):
         return None
-    results = _alone(k, node, x.value)
+    results = on_other_input(k, node, x.value)
     return results and [x.holding(value) for value in results]
-
-
-@rule(*_BY_IMAGE, "Resize")
-def by_image(k: Knowledge, node: ir.Node) -> Result:
-    x = k[node.inputs[0]]
-    if node.op_type == "Resize":
-        scales = k.b.context.constant(input_at(node, 2))
-        if scales is None or not scales.size or scales[0] != 1 or "axes" in node.attributes:
-            return None
-    results = _alone(k, node, x.value) if x.counts.keys() == {0} else None
-    return results and [_with_counts(value, x.rank, dict(x.counts)) for value in results]
-
-
-@rule("Conv")
-def convolve(k: Knowledge, node: ir.Node) -> Result:
-    """Zeros beyond the count are what the layer's own padding would have put there."""
-    b, x, weights = k.b, k[node.inputs[0]], node.inputs[1]
-    along, counts = [axis for axis in x.counts if axis > 1], dict(x.counts)
-    if 1 in counts or (along and attribute(node, "auto_pad", "NOTSET").startswith("SAME")):
-        return None
-    pads = attribute(node, "pads") or [0] * 2 * (x.rank - 2)
-    for axis in along:
-        stride, dilation = ((attribute(node, n) or [1] * x.rank)[axis - 2] for n in ("strides", "dilations"))
-        if (taps := size_of(weights, axis)) is None:
-            return None
-        gained = pads[axis - 2] + pads[axis + x.rank - 4] - (taps - 1) * dilation - 1 + stride
-        if (gained, stride) != (0, 1):
-            counts[axis] = as_size(k, counts[axis] + number(b, gained)) // number(b, stride)
-    results = _alone(k, node, filled(b, x, 0, along))
-    return results and _with_counts(results[0], x.rank, counts)
 
 
 @rule("MatMul")
@@ -129,7 +94,7 @@ def multiply(k: Knowledge, node: ir.Node) -> Result:
     batch = [counts.get(axis) for axis in range(-max(left.rank, right.rank), -2)]
     rows = [left.counts.get(left.rank - 2)] if left.rank > 1 else []
     shape = [*batch, *rows, *([right.counts.get(right.rank - 1)] if right.rank > 1 else [])]
-    return _with_counts(value, len(shape), {axis: count for axis, count in enumerate(shape) if count})
+    return with_counts(value, len(shape), {axis: count for axis, count in enumerate(shape) if count})
 
 
 @rule("Gemm")
@@ -142,7 +107,7 @@ def gemm(k: Knowledge, node: ir.Node) -> Result:
     ):
         return None
     factors = filled(b, left, 0, [1 - rows]), filled(b, right, 0, [1 - columns])
-    return _with_counts(b.again(node, *factors, bias)[0], 2, counts)
+    return with_counts(b.again(node, *factors, bias)[0], 2, counts)
 
 
 @rule("Einsum")
@@ -159,4 +124,4 @@ def einsum(k: Knowledge, node: ir.Node) -> Result:
             operands[at] = x
             if axis in x.counts and label in result:
                 counts[result.index(label)] = x.counts[axis]
-    return _with_counts(k.b.again(node, *(filled(k.b, x, 0) for x in operands))[0], len(result), counts)
+    return with_counts(k.b.again(node, *(filled(k.b, x, 0) for x in operands))[0], len(result), counts)

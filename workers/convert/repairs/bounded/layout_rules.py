@@ -4,6 +4,7 @@ from functools import reduce
 
 import onnx_ir as ir
 
+from farm.workers.convert.builder import Builder
 from farm.workers.convert.repairs.bounded.counts import Count, combined, constant_of, counted, number, total
 from farm.workers.convert.repairs.bounded.knowledge import Knowledge
 from farm.workers.convert.repairs.bounded.padded import (
@@ -235,8 +236,7 @@ def _widest(size: Count, start: Count, end: Count, width: int) -> Size:
 @rule("Pad")
 def pad(k: Knowledge, node: ir.Node) -> Result:
     b, x, pads = k.b, k[node.inputs[0]], k.entries(node.inputs[1])
-    if attribute(node, "mode", "constant") != "constant":
-        return None
+    mode = attribute(node, "mode", "constant")
     axes = [axis % x.rank for axis in numbers_at(k, node, 3) or range(x.rank)]
     given = input_at(node, 2)
     filler = b.Reshape(given, b.vector()) if given else b.constant(0, known_type(x.value))
@@ -246,7 +246,17 @@ def pad(k: Knowledge, node: ir.Node) -> Result:
         size = x.count(b, axis)
         count = as_size(k, size + before + after)
         places = b.Sub(positions(count.room), before.actual.scalar())
+        if mode != "constant":
+            x = taken(b, x, axis, _folded_back(b, mode, places, size.actual), count)
+            continue
         is_kept = b.And(b.Greater(places, -1), b.Less(places, size.actual.scalar()))
         x = taken(b, x, axis, places, count)
         x = with_shape(b.Where(with_trailing(b, is_kept, x.rank - 1 - axis), x.value, filler), x.shape(b))
     return x
+
+
+def _folded_back(b: Builder, mode: str, places: ir.Value, size: Size) -> ir.Value:
+    last = (size - 1).scalar()
+    if mode == "wrap":
+        return b.Mod(places, size.at_least(1).scalar())
+    return b.Min(places, last) if mode == "edge" else b.Sub(last, b.Abs(b.Sub(last, b.Abs(places))))

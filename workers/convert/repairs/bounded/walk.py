@@ -5,7 +5,7 @@ import onnx_ir as ir
 from farm.workers.convert.builder import Builder
 from farm.workers.convert.context import Context
 from farm.workers.convert.idioms import either
-from farm.workers.convert.repairs.bounded import compute_rules, index_rules, layout_rules  # noqa: F401
+from farm.workers.convert.repairs.bounded import compute_rules, index_rules, layer_rules, layout_rules  # noqa: F401
 from farm.workers.convert.repairs.bounded.counts import Count, counted, number
 from farm.workers.convert.repairs.bounded.knowledge import Knowledge
 from farm.workers.convert.repairs.bounded.padded import Padded, fitted, is_trim, trimmed

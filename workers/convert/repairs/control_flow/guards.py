@@ -5,7 +5,17 @@ import onnx_ir as ir
 from farm.workers.convert.builder import Builder
 from farm.workers.convert.idioms import INT64
 from farm.workers.convert.repairs.control_flow.loops import runs_to_its_count
-from farm.workers.graph.nodes import attribute, input_at, rank_of, required_inputs, size_of
+from farm.workers.graph.nodes import (
+    attribute,
+    input_at,
+    made_by,
+    rank_of,
+    required_inputs,
+    size_of,
+    upstream_of,
+)
+
+_MEASURING = ("Shape", "Size")
 
 Changes = dict[int, ir.Value]  # a node's new inputs, by position
 
@@ -28,11 +38,17 @@ def guarded_inputs(b: Builder, node: ir.Node, is_taken: ir.Value, data: set[ir.V
         )
     if operator == "TopK" and size_of(given[0], axis := attribute(node, "axis", -1)) is None:
         return {1: b.Min(given[1], b.size(given[0], axis))}
-    if operator == "Range" and given[1] in data:
+    if operator == "Range" and _is_computed(given[1], data):
         return {1: b.Where(is_taken, given[1], given[0])}
     if operator == "ConstantOfShape" and given[0] in data:
         return {0: b.Max(given[0], 0)}
     return _stopped(b, node, is_taken, data) if operator == "Loop" else {}
+
+
+def _is_computed(size: ir.Value, data: set[ir.Value]) -> bool:
+    """Whether it may be of any size. One that is read off a tensor's shape must stay equal to that."""
+    behind = upstream_of(size, _MEASURING)
+    return size in data and not any(source in data and made_by(source, *_MEASURING) for source in behind)
 
 
 def _kept_inside(b: Builder, x: ir.Value, indices: ir.Value, axes: list[int]) -> Changes:
@@ -49,4 +65,6 @@ def _stopped(b: Builder, node: ir.Node, is_taken: ir.Value, data: set[ir.Value])
     count, condition = input_at(node, 0), input_at(node, 1)
     if condition is not None and not runs_to_its_count(b.context, node):
         return {1: b.And(condition, is_taken)}
-    return {0: b.Mul(count, b.cast(is_taken, INT64))} if count is not None and count in data else {}
+    return (
+        {0: b.Mul(count, b.cast(is_taken, INT64))} if count is not None and _is_computed(count, data) else {}
+    )

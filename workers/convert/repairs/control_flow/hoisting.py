@@ -31,7 +31,8 @@ from farm.workers.graph.nodes import (
 # The builder makes a loop or a fused region of each, and loses track of one that is inside an If.
 _SCOPED = frozenset({"Loop", "Scan", "LSTM", "GRU", "RNN", "Attention"})
 _RESIZING = frozenset({"Slice", "Concat", "Pad", "Tile"})
-_SCATTERS = frozenset({"Scatter", "ScatterElements", "ScatterND"})
+# After one of these, an If crashes or does not build.
+_UPSETTING = frozenset({"If", "Scatter", "ScatterElements", "ScatterND"})
 
 _PASSING = frozenset({"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
@@ -98,7 +99,7 @@ def _is_troubled(context: Context, node: ir.Node, flow: Flow) -> bool:
     if not flow.sized.isdisjoint([*reads, *(value for inner in held for value in inner.outputs)]):
         return True
     behind = reachable(reads, lambda value: maker.inputs if (maker := value.producer()) else ())
-    return any((maker := value.producer()) and maker.op_type in _SCATTERS for value in behind)
+    return any((maker := value.producer()) and maker.op_type in _UPSETTING for value in behind)
 
 
 def _settle(context: Context, node: ir.Node, outcomes: set[bool], data: set[ir.Value]) -> None:

@@ -43,9 +43,8 @@ _emulated = partial(
 def _is_of_fp4(context: Context, node: ir.Node) -> bool:
     """Whether it dequantizes 4-bit floats, or the scales of their blocks."""
     source = required_inputs(node, 1)[0]
-    if maker := source.producer():
-        if maker.op_type == _DYNAMIC_FP4 or maker.meta.get(_EMULATED):
-            return True
+    if (maker := source.producer()) and (maker.op_type == _DYNAMIC_FP4 or maker.meta.get(_EMULATED)):
+        return True
     readers = (reader for reader, index in node.outputs[0].uses() if index == 1)
     if any(reader.op_type == "DequantizeLinear" and _is_of_fp4(context, reader) for reader in readers):
         return True

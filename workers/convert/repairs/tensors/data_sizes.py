@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from farm.workers.convert.context import Context
 from farm.workers.convert.diagnosis.causes import FLOAT_DECIDES_SHAPE
-from farm.workers.convert.idioms import as_data
+from farm.workers.convert.idioms import INT32, as_data
 from farm.workers.graph.nodes import (
     SIZING_INPUTS,
     operator_of,
@@ -78,20 +78,21 @@ def read_float_inputs_as_data(context: Context) -> None:
         return
     context.prepare()
     for value in context.model.graph.inputs:
-        if static_shape(value) is None or value.dtype is None or not value.dtype.is_floating_point():
+        if static_shape(value) is None or value.dtype is None or value.dtype.is_integer():
             continue
         sized = _operators_sized_by(context, value)
         if not sized or "Resize" in sized:  # a Resize cannot follow such a size; its scales can be frozen
             continue
         b, uses = context.builder(), tuple(value.uses())
-        hidden = as_data(b, value)
+        is_flag = value.dtype == ir.DataType.BOOL
+        hidden = b.Greater(as_data(b, b.cast(value, INT32)), 0) if is_flag else as_data(b, value)
         for node, index in uses:
-            if node.op_type not in ("Shape", "Size"):
+            if node.op_type not in _MEASURING:
                 node.replace_input_with(index, hidden)
         b.insert_at_start(context.model.graph)
         context.record(
             "float-decides-size",
-            "a floating-point input that decides a size is read as data, not as a shape",
+            "a float or boolean input that decides a size is read as data, not as a shape",
             [value.name or ""],
             cost="the GPU waits for the host to learn that size",
         )

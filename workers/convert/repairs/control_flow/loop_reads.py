@@ -1,0 +1,92 @@
+"""What a loop reads from the graph around it: another loop's stack, or a size that the data decides."""
+
+import onnx_ir as ir
+
+from farm.workers.convert.idioms import BOOL, INT64
+from farm.workers.convert.repairs.tensors.data_sizes import Flow, may_size_by_data
+from farm.workers.convert.rewriting import Builder, Context, Replacement, rewrite
+from farm.workers.convert.sizes import known_rank, positions, size_along
+from farm.workers.graph.nodes import attribute, made_by, rank_of, required_inputs, with_bodies
+
+_LOOPS = ("Loop", "Scan")
+
+
+def copy_stacks_that_loops_read(context: Context) -> None:
+    """TensorRT-RTX cannot tell how two loops nest, if one's body reads the other's stack directly."""
+    for node in context.nodes(*_LOOPS) if context.flavour == "rtx" else ():
+        kept = len(node.inputs) - (2 if node.op_type == "Loop" else attribute(node, "num_scan_inputs"))
+        for stack in node.outputs[kept:]:
+            if uses := [use for use in stack.uses() if use.node.graph is not node.graph]:
+                b = context.builder(node)
+                copy = b.Identity(stack)
+                assert node.graph is not None
+                node.graph.insert_after(node, b.nodes)
+                for reader, index in uses:
+                    reader.replace_input_with(index, copy)
+                context.record("loop-stack", "a body reads a copy of what a loop before it stacked", [node])
+
+
+@rewrite("Scan", name="scan-as-loop", description="a Scan beside sizes that depend on the data became a Loop")
+def _scan_as_loop(node: ir.Node, b: Builder) -> Replacement:
+    inputs, body = required_inputs(node, len(node.inputs)), attribute(node, "body")
+    kept = len(inputs) - attribute(node, "num_scan_inputs")
+    if any(rank_of(value) is None for value in (*inputs, *body.outputs)):
+        return None
+
+    def settings(side: str, count: int) -> list[tuple[int, int]]:
+        listed = (attribute(node, f"scan_{side}_{kind}") or [0] * count for kind in ("axes", "directions"))
+        return list(zip(*listed, strict=True))
+
+    scanned, inner = settings("input", len(inputs) - kept), b.context.builder(node)
+    length = size_along(b, inputs[kept], scanned[0][0])
+    last, number, going = (length - 1).scalar(), inner.parameter(INT64, []), inner.parameter(BOOL, [])
+    states = [inner.parameter_like(value) for value in body.inputs[:kept]]
+    rows = [
+        inner.Gather(value, inner.Sub(last, number) if is_reversed else number, axis=axis)
+        for value, (axis, is_reversed) in zip(inputs[kept:], scanned, strict=True)
+    ]
+    turn = inner.body([number, going, *states], [going, *inner.inline(body, *states, *rows)])
+    results = list(b.multi("Loop", len(node.outputs), length.scalar(), True, *inputs[:kept], body=turn))
+    for at, (axis, is_reversed) in enumerate(settings("output", len(results) - kept), kept):
+        if is_reversed:
+            results[at] = b.Gather(results[at], b.Sub(last, positions(length)))
+        order = list(range(1, known_rank(body.outputs[at]) + 1))
+        order.insert(axis % (len(order) + 1), 0)
+        results[at] = b.Transpose(results[at], perm=order) if order[0] else results[at]
+    return results
+
+
+def loop_over_data_sizes(context: Context) -> None:
+    """Only a Loop can carry padded tensors."""
+    if _beside_data_sizes(context, "Scan"):
+        context.prepare()
+        for node in _beside_data_sizes(context, "Scan")[-1:]:  # the innermost first
+            _scan_as_loop.apply(context, node)
+
+
+def refuse_open_sizes(context: Context) -> None:
+    """TensorRT-RTX's builder crashes on a loop whose tensors have a size that only the data tells."""
+    for node in _beside_data_sizes(context, *_LOOPS):
+        sized = Flow(context).sized
+        if any(
+            value in sized and not made_by(value, *_LOOPS)
+            for inner in with_bodies(node)
+            for value in inner.inputs
+        ):
+            context.block(
+                node,
+                "a tensor in it has a size that depends on the data, and that the farm finds no bound for",
+                "give that size a bound in the model, as with torch.clamp(max=...)",
+            )
+
+
+def _beside_data_sizes(context: Context, *operators: str) -> list[ir.Node]:
+    if context.flavour != "rtx" or not context.nodes(*operators) or not may_size_by_data(context):
+        return []
+    context.infer()
+    sized = Flow(context).sized
+    return [
+        node
+        for node in context.nodes(*operators)
+        if any(not sized.isdisjoint(inner.inputs) for inner in with_bodies(node))
+    ]
