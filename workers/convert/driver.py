@@ -72,6 +72,7 @@ _TIERS: Sequence[Sequence[Pass]] = (
     (hoisting.compute_both_branches,),
     (loop_reads.loop_over_data_sizes,),
     (bounded.bound_sizes,),
+    (loop_ends.end_data_counts_by_condition,),
     # Single operators, in the order that their folders give.
     (*fused.PASSES, *quantized.PASSES, *operators.PASSES),
     # Ranks and axes.

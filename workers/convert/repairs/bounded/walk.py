@@ -1,5 +1,6 @@
 """Apply the rules node by node. The old nodes stay until the end, since the counts are read from them."""
 
+import numpy as np
 import onnx_ir as ir
 
 from farm.workers.convert.builder import Builder
@@ -13,13 +14,14 @@ from farm.workers.convert.repairs.bounded.rules import RULES
 from farm.workers.convert.repairs.control_flow.loops import runs_to_its_count
 from farm.workers.convert.repairs.tensors.data_sizes import SELECTING, Flow, data_inputs, may_size_by_data
 from farm.workers.convert.rewriting import CannotRepairError
-from farm.workers.convert.sizes import Size, size_along
+from farm.workers.convert.sizes import Size, size_along, size_in
 from farm.workers.graph.nodes import (
     attribute,
     input_at,
     is_used,
     operator_of,
     reachable,
+    required_inputs,
     remove_dead_code,
     sizing_inputs,
     subgraphs_of,
@@ -47,7 +49,7 @@ def _is_source(context: Context, node: ir.Node) -> bool:
     is_wanted = context.flavour == "rtx" or node.graph is not context.model.graph
     if node.op_type == "Loop":
         return is_wanted and _is_stacked_for_layers(context, node)
-    return is_wanted and operator_of(node) in RULES and not is_trim(node)
+    return is_wanted and operator_of(node) in RULES and (not is_trim(node) or bool(node.outputs[0].uses()))
 
 
 def _has_open_stacks(context: Context, node: ir.Node, turns: Count | None) -> bool:
@@ -82,6 +84,8 @@ class _Walk:
             is_sized = operator_of(node) in SELECTING or not data.isdisjoint(sizing_inputs(node))
             if node in self._results:
                 is_padded = True
+            elif is_trim(node):
+                self._see_through(node)
             elif operator_of(node) == "Loop":
                 self._loop(node)
             elif bodies := list(subgraphs_of(node)):
@@ -125,6 +129,23 @@ class _Walk:
             return
         self._b.insert_before(node)
         self._note(node, results)
+
+    def _see_through(self, trim: ir.Node) -> None:
+        """An earlier walk ended here. What reads it may have been rewritten since, in operators with rules."""
+        b, (value, _, ends, axes) = self._b, required_inputs(trim, 4)
+        self._known.data.update(trim.outputs)
+        if trim.outputs[0].uses() and value.shape is not None:
+            listed = enumerate(np.ravel(self._context.constant(axes)).tolist())  # type: ignore[arg-type]
+            counts = {axis: counted(size_in(b, ends, at), size_along(b, value, axis)) for at, axis in listed}
+            self._known.padded[trim.outputs[0]] = Padded(value, counts)
+            self._leave_before(trim)
+
+    def _leave_before(self, node: ir.Node) -> None:
+        """Not an edit: the new nodes are dead code unless a rule uses them."""
+        assert node.graph is not None
+        if self._b.nodes:
+            node.graph.insert_before(node, self._b.nodes)
+            self._b.nodes = []
 
     def _note(self, node: ir.Node, results: list[Padded]) -> None:
         self._results[node] = results
@@ -186,10 +207,7 @@ class _Walk:
             b.discard()
         self._known.forget_entries()
         self._known.counters[counter] = turns and turns - number(b, 1)
-        assert node.graph is not None
-        if b.nodes:  # not an edit: they are dead code unless a rule uses them
-            node.graph.insert_before(node, b.nodes)
-            b.nodes = []
+        self._leave_before(node)
         return turns
 
     def _stack(self, node: ir.Node, index: int, piece: Padded, turns: Count | None) -> None:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from farm.workers.convert.idioms import as_data
 from farm.workers.convert.repairs.control_flow.loops import keeps_condition, one_iteration, runs_to_its_count
+from farm.workers.convert.repairs.tensors.data_sizes import Flow
 from farm.workers.convert.rewriting import Builder, Context, Replacement, rewrite
 from farm.workers.graph.nodes import (
     attribute,
@@ -92,6 +93,26 @@ def count_iterations_first(node: ir.Node, b: Builder) -> Replacement:
     return _counted(b, node, taken if most is None else b.Min(taken, most))  # the Min shows its bound
 
 
+@rewrite("Loop", name="loop-by-condition", description="a Loop whose count the data decides runs by a condition")
+def _by_condition(node: ir.Node, b: Builder) -> Replacement:
+    return _until_it_ends(b, node, with_stacks=False)[1:]
+
+
+def end_data_counts_by_condition(context: Context) -> None:
+    """TensorRT takes a count for a shape, and so can follow little that one from the data leads to."""
+
+    def wanted() -> list[ir.Node]:
+        loops = context.nodes("Loop") if context.flavour == "rtx" else []
+        counted = [n for n in loops if n.inputs[0] and not any(map(is_used, n.outputs[len(n.inputs) - 2 :]))]
+        data = Flow(context).data if counted else set()
+        return [node for node in counted if node.inputs[0] in data]
+
+    if wanted():
+        context.prepare()
+        for node in reversed(wanted()):
+            _by_condition.apply(context, node)
+
+
 def _mixes_scalar_and_dynamic_states(context: Context, node: ir.Node) -> bool:
     states = node.inputs[2:]
     has_scalar = any(rank_of(state) in (0, None) for state in states)
@@ -165,9 +186,10 @@ def _until_it_ends(b: Builder, node: ir.Node, *, with_stacks: bool) -> list[ir.V
     unread, going, states = _parameters(inner, node)
     number = inner.parameter(_INT64, [])
     goes_on, *results = one_iteration(inner, node, number, states)
-    following, starts = inner.Add(number, 1), node.inputs[1]
+    following, starts = inner.Add(number, 1), input_at(node, 1) or b.constant(True)
     if (count := input_at(node, 0)) is not None:
-        goes_on = inner.And(goes_on, inner.Less(following, count))
+        is_due = inner.Less(following, count)
+        goes_on = inner.And(goes_on, is_due) if input_at(node, 1) else is_due
         starts = b.And(starts, b.Greater(count, 0))
     results = results if with_stacks else results[: len(states)]
     body = inner.body([unread, going, number, *states], [goes_on, following, *results])

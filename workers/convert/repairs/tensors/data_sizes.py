@@ -39,6 +39,8 @@ class Flow:
             shaping = list(node.inputs[:1] if node.op_type.startswith("Scatter") else node.inputs)
             for body in subgraphs_of(node):
                 self.data.update(body.inputs)
+                given = zip(body.inputs, node.inputs, strict=False)
+                self.sized.update(own for own, outer in given if outer in self.sized and static_shape(own) is None)
                 self._follow(body)
                 shaping.extend(body.outputs)
             is_source = operator_of(node) in SELECTING or not self.data.isdisjoint(sizing_inputs(node))
@@ -130,7 +132,7 @@ def _may_be_shape_tensor(value: ir.Value) -> bool:
 def _operators_sized_by(context: Context, value: ir.Value) -> set[str]:
     reached, operators = {value}, set()
     for node in context.nodes():
-        if not reached.isdisjoint(sizing_inputs(node)):
+        if not reached.isdisjoint(node.inputs[:1] if node.op_type == "Loop" else sizing_inputs(node)):
             operators.add(node.op_type)
         if node.op_type not in ("Shape", "Size", "CumSum") and not reached.isdisjoint(node.inputs):
             reached.update(node.outputs)
