@@ -28,6 +28,7 @@ from farm.workers.convert.repairs.operators import (
 )
 from farm.workers.convert.repairs.precision import apply_precision
 from farm.workers.convert.repairs.precision.split_matmuls import split_matmuls
+from farm.workers.convert.repairs.speed import after_precision, before_precision
 from farm.workers.convert.repairs.tensors import (
     data_sizes,
     folding,
@@ -100,6 +101,7 @@ _TIERS: Sequence[Sequence[Pass]] = (
 _LAST: Sequence[Pass] = (
     loop_reads.refuse_open_sizes,
     cures.widen_for_cures,
+    after_precision,
     split_matmuls,
     signed_products.keep_signs,
     joins.unfuse_joins,
@@ -143,6 +145,7 @@ def repair(context: Context) -> None:
         context.touch()  # from here on the parser sees the graph as it was loaded, with its nodes named
     _settle(context)
     edits, was_final = context.edits, context.has_final_precision
+    before_precision(context)
     apply_precision(context)
     context.has_final_precision = True
     if context.edits != edits or not was_final:
