@@ -86,6 +86,7 @@ _TIERS: Sequence[Sequence[Pass]] = (
         low_rank.raise_normalized,
         nonzero.compact_positions,
         one_dimensional.convolve_in_two_dimensions,
+        one_dimensional.pool_in_two_dimensions,
         one_dimensional.resize_in_two_dimensions,
     ),
     # Types and constants.

@@ -128,6 +128,9 @@ class GraphFacts:
     def needs_positive(self, name: str) -> bool:
         return any((node.op_type, position) in _NEED_POSITIVE for node, position in self._uses(name))
 
+    def is_inverted(self, name: str) -> bool:
+        return any(node.op_type == "Inverse" for node, _ in self._uses(name))
+
     def index_uses(self, name: str) -> list[IndexUse]:
         uses = []
         for node, position in self._uses(name):

@@ -184,16 +184,14 @@ def _keep(
 ) -> tuple[_Boxes, ir.Value]:
     """The first `most` boxes that greedy suppression keeps in each image, and which places have one."""
     batch, count = sizes_of(b, found.scores, 2)
-    numbers, last = positions(count, dtype=INT32), (count - 1).scalar(INT32)
+    numbers = positions(count, dtype=INT32)
     slots, classes = positions(Size(b, most)), b.cast(found.classes, INT32)
     edges = [b.Gather(found.corners, at, axis=2) for at in range(4)]
 
     def keep_best(b: Builder, states: Sequence[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
         scores, places, slot = states
         top = b.ReduceMax(scores, [1])
-        best = b.ReduceMin(
-            b.Where(b.Equal(scores, top), numbers, last), [1]
-        )  # of equal scores the first wins
+        best = b.cast(b.ArgMax(scores, axis=1), INT32)
         closes = overlaps(b, edges, [b.GatherElements(edge, best, axis=1) for edge in edges])
         if by_class:
             closes = b.And(closes, b.Equal(classes, b.GatherElements(classes, best, axis=1)))

@@ -45,12 +45,26 @@ def convolve_in_two_dimensions(node: ir.Node, b: Builder) -> Replacement:
     data, kernel = required_inputs(node, 2)
     weights = b.context.constant(kernel)
     flat = b.Unsqueeze(kernel, [2]) if weights is None else b.constant(weights[:, :, None])
+    return _with_a_height(b, node, data, flat, input_at(node, 2))
+
+
+def _pools_in_a_body(context: Context, node: ir.Node) -> bool:
+    is_plain = len(attribute(node, "kernel_shape", ())) == 1 and len(node.outputs) == 1
+    return context.flavour == "rtx" and is_plain and node.graph is not context.model.graph
+
+
+@_in_two_dimensions("MaxPool", "AveragePool", "LpPool", when=_pools_in_a_body)
+def pool_in_two_dimensions(node: ir.Node, b: Builder) -> Replacement:
+    return _with_a_height(b, node, *required_inputs(node, 1))
+
+
+def _with_a_height(b: Builder, node: ir.Node, data: ir.Value, *others: ir.Value | None) -> ir.Value:
     changed = {
         name: [1, *old] for name in ("kernel_shape", "strides", "dilations") if (old := attribute(node, name))
     }
     if pads := attribute(node, "pads"):
         changed["pads"] = [0, pads[0], 0, pads[1]]
-    return b.Squeeze(b.again(node, b.Unsqueeze(data, [2]), flat, input_at(node, 2), **changed)[0], [2])
+    return b.Squeeze(b.again(node, b.Unsqueeze(data, [2]), *others, **changed)[0], [2])
 
 
 def resize_in_two_dimensions(context: Context) -> None:
