@@ -8,7 +8,7 @@ from farm.records.signature import Signature
 from farm.records.targets import Target
 
 # Raise it with every change that makes the converter or the planner give another engine.
-CONVERTER_VERSION = 5
+CONVERTER_VERSION = 6
 _FIRST_WITH_TF32 = 80
 
 Precision = Literal["model", "fp32", "fp16", "bf16"]  # "model" keeps the model's own types

@@ -25,7 +25,7 @@ def test_job_shows_its_shares_and_reasons_and_exports_its_cut_shapes(fetched, cl
     assert all((tmp_path / "out" / name).is_file() for name in fetched["partition"]["files"])
     shown = " ".join(cli("status", fetched["id"]).out.split())
     assert "6 of 7 nodes (85.7%), 100% of the weights" in shown
-    assert "com.microsoft::Inverse (to_c)" in shown
+    assert "com.microsoft::SampleOp (to_c)" in shown
     assert cli("shapes", "export", "--job", fetched["id"], "-o", "cuts.pbtxt").status == 0
     exported = " ".join((tmp_path / "cuts.pbtxt").read_text().split())
     assert 'name: "c" min_shape: 1 min_shape: 4 min_shape: 4 max_shape: 6' in exported

@@ -19,7 +19,7 @@ from farm.workers.stages import STAGES
 from tests.support.tasks import make_task
 
 # onnxruntime has it; TensorRT has not, and the converter has no rewrite for it.
-OUTSIDER = "com.microsoft.Inverse"
+OUTSIDER = "com.microsoft.SampleOp"
 
 SANDWICH = f"""(float[n,4,4] x) => (float[n,4,4] y, float[n,4,4] early) {{
     a = MatMul(x, w1)  early = Tanh(a)  b = Add(early, lift)

@@ -61,7 +61,7 @@ def test_bundle_has_its_parts_files_shares_and_reasons(tmp_path):
     ]
     described = dict(partition.describe())
     assert described["in TensorRT"] == "6 of 7 nodes (85.7%), 100% of the weights"
-    assert described["outside"].startswith("com.microsoft::Inverse (to_c): TensorRT-RTX ")
+    assert described["outside"].startswith("com.microsoft::SampleOp (to_c): TensorRT-RTX ")
     assert result.verification.level == ("engine" if has_gpu() else "graph")
 
 

@@ -93,7 +93,9 @@ def count_iterations_first(node: ir.Node, b: Builder) -> Replacement:
     return _counted(b, node, taken if most is None else b.Min(taken, most))  # the Min shows its bound
 
 
-@rewrite("Loop", name="loop-by-condition", description="a Loop whose count the data decides runs by a condition")
+@rewrite(
+    "Loop", name="loop-by-condition", description="a Loop whose count the data decides runs by a condition"
+)
 def _by_condition(node: ir.Node, b: Builder) -> Replacement:
     return _until_it_ends(b, node, with_stacks=False)[1:]
 

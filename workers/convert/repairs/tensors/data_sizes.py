@@ -40,7 +40,9 @@ class Flow:
             for body in subgraphs_of(node):
                 self.data.update(body.inputs)
                 given = zip(body.inputs, node.inputs, strict=False)
-                self.sized.update(own for own, outer in given if outer in self.sized and static_shape(own) is None)
+                self.sized.update(
+                    own for own, outer in given if outer in self.sized and static_shape(own) is None
+                )
                 self._follow(body)
                 shaping.extend(body.outputs)
             is_source = operator_of(node) in SELECTING or not self.data.isdisjoint(sizing_inputs(node))

@@ -1,0 +1,164 @@
+"""Small models with control flow, sizes from the data, or forms that build and then crash, by their repair."""
+
+from tests.support.repair_cases import ROWS, RepairCase
+
+FLAGGED = ROWS | {"flag": ("bool",)}
+FRAMES = {"x": ("float32", 1, 4, "n")}
+_NUMBERS = """int64 zero = {0}, int64 one = {1}, int64[1] first = {0}, int64[1] second = {1}, int64[1] third = {2},
+    int64[1] three = {3}, float none = {0}, bool yes = {1}"""
+
+
+def _branches(then, otherwise, *, before="", condition="flag", constants="", shape="?,?"):
+    return f"""(float[n,4] x, bool flag) => (float[{shape}] y) <{_NUMBERS} {constants}> {{ {before}
+        y = If({condition}) <then_branch = a () => (float[] p) {{ {then} }},
+                             else_branch = b () => (float[] q) {{ {otherwise} }}> }}"""
+
+
+def _on_kept_frames(layer, constants="", shape="1,?,?"):
+    """The layer gets the frames whose sum is above 0, or below the first frame's."""
+    return RepairCase(
+        "bounded-sizes",
+        f"""(float[1,4,n] x) => (float[{shape}] y) <{_NUMBERS}, int64[2] outer = {{0, 1}} {constants}> {{
+            sums = ReduceSum<keepdims=0>(x, outer)  head = Gather(sums, zero)  keep = LessOrEqual(sums, head)
+            kept = Compress<axis=2>(x, keep)  {layer} }}""",
+        FRAMES,
+        sizes=(4, 12, 7),
+    )
+
+
+def _each_row(body, after=""):
+    return f"""(float[n,4] x) => (float[?,?] y) <{_NUMBERS}> {{ size = Shape(x)  rows = Gather(size, zero)
+        stack = Loop(rows, yes) <body = turn (int64 i, bool go) => (bool on, float[4] piece) {{
+            on = Identity(go)  at = Unsqueeze(i, first)  {body} }}>  {after or "y = Identity(stack)"} }}"""
+
+
+def _pool(operator, *taps, strides):
+    sizes = [count + 2 * stride for count, stride in zip(taps, strides, strict=True)]
+    return RepairCase(
+        "pool-by-gather",
+        f"""(float[n,1,{",".join(map(str, sizes))}] x) => (float[n,1,{",".join("?" * len(taps))}] y) {{
+            y = {operator}<kernel_shape={list(taps)}, strides={list(strides)}>(x) }}""",
+        {"x": ("float32", "n", 1, *sizes)},
+        sizes=(1, 2),
+    )
+
+
+def _weights(count):
+    return "{" + ", ".join(f"{(at * 7 % 11 - 5) / 10}" for at in range(count)) + "}"
+
+
+_ATTENDS = "k = Transpose(x)  s = MatMul(x, k)  w = Softmax(s)  p = MatMul(w, x)"
+_RECURRENT = f", float[2,32,4] w = {_weights(256)}, float[2,32,8] r = {_weights(512)}"
+
+FLOW_CASES = {
+    "attention-in-an-if": RepairCase(
+        "if-both-branches", _branches(_ATTENDS, "q = Neg(x)"), FLAGGED, (2, 9, 4, 3)
+    ),
+    "scatter-before-an-if": RepairCase(
+        "if-both-branches",
+        _branches(
+            "p = Tanh(written)",
+            "q = Neg(written)",
+            before="row = Gather(x, first)  new = Abs(row)  written = ScatterND(x, top, new)",
+            constants=", int64[1,1] top = {0}",
+        ),
+        FLAGGED,
+        (2, 9, 4, 3),
+    ),
+    "index-that-only-one-branch-may-use": RepairCase(
+        "if-both-branches",
+        _branches(
+            f"{_ATTENDS.replace('p =', 'all =')}  row = Gather(all, third)  p = Add(x, row)",
+            "q = Neg(x)",
+            before="size = Shape<end=1>(x)  enough = Greater(size, third)",
+            condition="enough",
+        ),
+        FLAGGED,
+    ),
+    "branches-of-two-sizes": RepairCase(
+        "if-both-branches",
+        _branches("p = Concat<axis=0>(x, x)", "q = Slice(x, first, three, second)"),
+        FLAGGED,
+        (2, 9, 4, 3),
+    ),
+    "loop-that-would-not-end-on-the-other-branch": RepairCase(
+        "if-both-branches",
+        _branches(
+            """p = Loop(, yes, x) <body = turn (int64 i, bool go, float[?,4] s) => (bool on, float[?,4] t) {
+                t = Add(s, step)  least = ReduceMin<keepdims=0>(t)  on = Less(least, far) }>""",
+            "q = Neg(x)",
+            before="step = Cast<to=1>(flag)",
+            constants=", float far = {3}",
+        ),
+        FLAGGED,
+        (2, 9, 4, 3),
+    ),
+    "window-that-overhangs": RepairCase(
+        "bounded-sizes",
+        _each_row(
+            "end = Add(at, three)  w = Slice(x, at, end, first)  piece = ReduceMean<keepdims=0>(w, first)"
+        ),
+        ROWS,
+    ),
+    "all-rows-so-far": RepairCase(
+        "bounded-sizes",
+        _each_row(
+            "end = Add(at, second)  w = Slice(x, first, end, first)  piece = ReduceMax<keepdims=0>(w, first)"
+        ),
+        ROWS,
+    ),
+    "loop-reads-a-stack": RepairCase(
+        "loop-stack",
+        _each_row(
+            "piece = Gather(x, i)",
+            """y = Loop(one, yes, stack) <body = again (int64 j, bool more, float[?,4] s) => (bool m, float[?,4] t) {
+                m = Identity(more)  t = Add(s, stack) }>""",
+        ),
+        ROWS,
+    ),
+    "length-regulator": RepairCase(
+        "bounded-sizes",
+        f"""(float[n,4] x) => (float[?,4] y) <{_NUMBERS}, float least = {{1}}, float most = {{4}}> {{
+            logs = Gather<axis=1>(x, zero)  lengths = Exp(logs)  whole = Ceil(lengths)  held = Clip(whole, least, most)
+            each = Cast<to=7>(held)  ends = CumSum(each, zero)  total = ReduceSum<keepdims=0>(each)
+            frames = Range(zero, total, one)  column = Unsqueeze(frames, second)  passed = GreaterOrEqual(column, ends)
+            ones = Cast<to=7>(passed)  source = ReduceSum<keepdims=0>(ones, second)  y = Gather(x, source) }}""",
+        ROWS,
+    ),
+    "kept-frames-convolved": _on_kept_frames(
+        "c = Conv<pads=[1,1], strides=[2]>(kept, w)  y = ConvTranspose<strides=[2]>(c, w)",
+        f", float[4,4,3] w = {_weights(48)}",
+    ),
+    "kept-frames-pooled": _on_kept_frames(
+        "a = AveragePool<kernel_shape=[3], pads=[1,1]>(kept)  y = MaxPool<kernel_shape=[3], pads=[1,1], strides=[2]>(a)"
+    ),
+    "kept-frames-resized": _on_kept_frames(
+        'e = Pad<mode="edge">(kept, pads)  y = Resize<mode="linear">(e, , scales)',
+        ", float[3] scales = {1, 1, 2}, int64[6] pads = {0, 0, 1, 0, 0, 2}",
+    ),
+    "kept-frames-read-both-ways": _on_kept_frames(
+        't = Transpose<perm=[2,0,1]>(kept)  all, y = LSTM<hidden_size=8, direction="bidirectional">(t, w, r)',
+        _RECURRENT,
+        "2,1,8",
+    ),
+    "pool-of-300-by-300": _pool("AveragePool", 300, 300, strides=(7, 20)),
+    "pool-along-one-long-axis": _pool("MaxPool", 350, 1, strides=(100, 1)),
+    "kernel-of-any-size": RepairCase(
+        "conv-by-gather",
+        f"""(float[2,4,9,8] x, float[6,2,n,3] k) => (float[2,6,?,?] y) <float[6] bias = {_weights(6)}> {{
+            y = Conv<group=2, strides=[2,1], dilations=[1,2], pads=[1,0,2,1]>(x, k, bias) }}""",
+        {"x": ("float32", 2, 4, 9, 8), "k": ("float32", 6, 2, "n", 3)},
+    ),
+    "coupled-gates-both-ways": RepairCase(
+        "coupled-gates",
+        f"""(float[n,2,4] x) => (float[n,2,2,8] y) <float[2,64] bias = {_weights(128)} {_RECURRENT}> {{
+            y = LSTM<hidden_size=8, input_forget=1, direction="bidirectional">(x, w, r, bias) }}""",
+        {"x": ("float32", "n", 2, 4)},
+    ),
+    "einsum-with-a-letter-in-both-cases": RepairCase(
+        "einsum-letters",
+        '(float[n,4] x) => (float[?,?,?] y) { t = Transpose(x)  u = Unsqueeze<axes=[0]>(t)  y = Einsum<equation="bi,AiB->ABb">(x, u) }',
+        ROWS,
+        opset=12,
+    ),
+}
