@@ -20,8 +20,8 @@ from farm.workers.verify import VERIFY
 from tests.support.tasks import CORPUS, make_task
 
 
-def corpus_cases(*expected):
-    with (CORPUS / "cases.tsv").open(encoding="utf-8") as file:
+def corpus_cases(*expected, corpus=CORPUS):
+    with (corpus / "cases.tsv").open(encoding="utf-8") as file:
         return [row["case"] for row in csv.DictReader(file, delimiter="\t") if row["expected"] in expected]
 
 
@@ -87,8 +87,15 @@ def assert_engine_matches(task, tolerance=5e-3):
     """The built engine gives the original's names, types, shapes and values on every sample."""
     from farm import Engine
 
-    original, engine = Reference(task.model), Engine.load(task.folder)
+    engine = Engine.load(task.folder)
     assert task.samples
-    for sample in task.samples:
-        feed = dict(np.load(sample))
-        assert_same(engine.run(feed), original.run(feed), tolerance)
+    for sample, expected in zip(task.samples, expected_results(task), strict=True):
+        assert_same(engine.run(dict(np.load(sample))), expected, tolerance)
+
+
+def expected_results(task):
+    """For each sample. They lie beside a model that onnxruntime cannot run."""
+    if stored := sorted(task.model.parent.glob("expected/*.npz")):
+        return [dict(np.load(path)) for path in stored]
+    original = Reference(task.model)
+    return [original.run(dict(np.load(sample))) for sample in task.samples]

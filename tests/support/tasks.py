@@ -11,6 +11,7 @@ from farm.records.spec import Blob, BuildSpec, StoredModel
 from farm.workers.pipeline.task import BuildTask
 
 CORPUS = Path(__file__).parent.parent / "data" / "corpus"
+SECOND_CORPUS = CORPUS.with_name("corpus-2")
 
 
 def make_task(folder, model, samples=(), target="rtx", **spec):
@@ -29,9 +30,9 @@ def make_task(folder, model, samples=(), target="rtx", **spec):
     )
 
 
-def corpus_task(folder, case, **spec):
+def corpus_task(folder, case, corpus=CORPUS, **spec):
     return make_task(
-        folder, CORPUS / case / "model.onnx", sorted((CORPUS / case / "samples").iterdir()), **spec
+        folder, corpus / case / "model.onnx", sorted((corpus / case / "samples").iterdir()), **spec
     )
 
 

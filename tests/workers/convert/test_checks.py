@@ -76,7 +76,7 @@ def test_a_mask_is_not_made_dense_across_elements(tmp_path):
         sums = CumSum(picked, axis)  y = ScatterND(x, at, sums) }"""
     task = text_task(tmp_path, graph, [{"x": np.array([1, -5, 2], np.float32)[:size]} for size in (2, 3)])
     conversion, profiles = build(task)
-    assert [repair.name for repair in conversion.repairs] == ["nonzero"]
+    assert [repair.name for repair in conversion.repairs] == ["nonzero", "bounded-sizes"]
     assert compare_graphs(task, conversion, profiles).outcome == "passed"
 
 
@@ -86,3 +86,24 @@ def test_only_the_dimension_that_the_parser_needs_is_made_static(tmp_path):
     conversion, _ = build(task)
     assert [tensor.shape for tensor in conversion.signature.inputs] == [("n", 1, 8), (1, 1, 3)]
     assert [repair.assumption for repair in conversion.repairs] == ["dimension 2 of kernel is always 3"]
+
+
+EMPTY_BATCH = "(float[0,4] x) => (float[0,4] y) { y = Relu(x) }"
+
+
+@pytest.mark.parametrize(("rows", "shape"), [((1, 5), (None, 4)), ((0, 5), (None, 4)), ((0,), (0, 4))])
+def test_a_size_of_zero_is_dynamic_unless_the_samples_have_no_other(tmp_path, rows, shape):
+    conversion, profiles = build(
+        text_task(tmp_path, EMPTY_BATCH, [{"x": np.ones((n, 4), "f")} for n in rows])
+    )
+    assert [tensor.shape for tensor in (*conversion.signature.inputs, *conversion.signature.outputs)] == [
+        shape
+    ] * 2
+    assert max((profile["x"].max[0] for profile in profiles), default=0) == max(rows)
+
+
+def test_an_engine_that_would_fit_no_sample_is_not_built(tmp_path):
+    graph, feeds = EMPTY_BATCH.replace("0", "1"), [{"x": np.ones((n, 4), "f")} for n in (2, 5, 1)]
+    with pytest.raises(ModelError, match=r"fit none of the samples: the first has x 2x4"):
+        build(text_task(tmp_path / "none", graph, feeds[:2]))
+    assert build(text_task(tmp_path / "one", graph, feeds))[0].signature.inputs[0].shape == (1, 4)

@@ -4,7 +4,9 @@ import pytest
 from farm.records.spec import GraphOptions
 from farm.workers.convert import BlockedError
 from farm.workers.convert.diagnosis.causes import plain_words
+from tests.support.bundles import write_example
 from tests.support.repairs import build, text_task
+from tests.support.tasks import make_task
 
 MANY_FAULTS = """(float[1,1,4,4] x, float[4] scales, float[1,1,2,2,2,2] big, bool c)
     => (float[] a, float[] b, float[] d, float[] e, int64[1] fine) <int64[1] flat = {-1}> {
@@ -81,15 +83,33 @@ def test_an_output_whose_rank_varies_is_refused(tmp_path):
     assert "rank varies" in error.message
 
 
-def test_a_failure_in_the_builder_is_traced_to_its_node(tmp_path):
-    graph = """(float[n,m] x) => (float[?,?] y) <int64[1] zero = {0}, int64[1] three = {3}> {
-        size = Shape<end=1>(x)  c = Greater(size, three)
-        [choose] y = If(c) <then_branch = a () => (float[?,?] p) { p = Slice(x, zero, three, zero) },
-                            else_branch = b () => (float[?,?] q) { q = Div(x, x) }> }"""
-    feeds = [{"x": np.ones((rows, rows), np.float32)} for rows in (1, 5)]
-    error = blocked(text_task(tmp_path, graph, feeds))
-    assert [(b.operator, b.nodes) for b in error.blockers] == [("If", ("choose",))]
-    assert "different sizes" in error.message
+def test_a_failure_that_names_no_node_is_traced_to_one(tmp_path):
+    graph = """(float[n,4,4] x) => (float[n,4,4] y) {
+        a = Neg(x)  b = Tanh(a)  c = Exp(b)  [product] d = MatMul(c, x)  e = Neg(d)  f = Tanh(e)  y = Add(f, a) }"""
+    task = text_task(tmp_path, graph, [{"x": np.ones((n, 4, 4), "f")} for n in (1, 3)], target="rtx:sm75")
+    try:
+        build(task)
+    except BlockedError as error:
+        assert [(b.operator, b.nodes) for b in error.blockers] == [("MatMul", ("product",))]
+        assert "--outputs a,c" in error.hint
+        assert "--fallback" in error.hint
+    else:
+        pytest.skip("unlike 1.7, this TensorRT-RTX has an fp32 matrix product for sm75")
+
+
+@pytest.mark.parametrize(
+    ("before", "operator", "is_hinted"),
+    [
+        ("a = Neg(x)  b = Tanh(a)  c = Exp(b)", "com.microsoft.SampleOp", True),
+        ("c = Exp(x)", "com.microsoft.SampleOp", False),  # too little is left for an engine
+        ("a = Neg(x)  b = Tanh(a)  c = Exp(b)", "com.microsoft.NoSuchThing", False),
+    ],
+)
+def test_fallback_is_hinted_only_where_it_would_work(tmp_path, before, operator, is_hinted):
+    model, samples = write_example(
+        tmp_path, f"(float[2] x) => (float[2] y) {{ {before}  y = {operator}(c) }}"
+    )
+    assert ("--fallback" in blocked(make_task(tmp_path / "out", model, samples)).hint) == is_hinted
 
 
 @pytest.mark.parametrize(
@@ -117,7 +137,7 @@ def test_a_map_output_is_named(tmp_path):
         p = Softmax(x)  y = ai.onnx.ml.ZipMap<classlabels_int64s=[0,1]>(p) }"""
     error = blocked(text_task(tmp_path, graph))
     assert [blocker.operator for blocker in error.blockers] == ["output", "ai.onnx.ml::ZipMap"]
-    assert all(words in error.hint for words in ("zipmap=False", "--outputs p", "--fallback"))
+    assert all(words in error.hint for words in ("zipmap=False", "--outputs p"))
 
 
 def test_a_predicted_length_is_named_with_every_resize_that_gets_it(tmp_path):
