@@ -93,7 +93,8 @@ def _is_troubled(context: Context, node: ir.Node, flow: Flow) -> bool:
         return True
     if context.flavour != "rtx":
         return False
-    if "If" in operators or node.graph is not context.model.graph or operators >= {"Softmax", "MatMul"}:
+    is_nested = "If" in operators or node.graph is not context.model.graph
+    if is_nested or context.nodes("Loop", "Scan") or operators >= {"Softmax", "MatMul"}:
         return True
     reads = [value for inner in (node, *held) for value in inner.inputs if value is not None]
     if not flow.sized.isdisjoint([*reads, *(value for inner in held for value in inner.outputs)]):

@@ -37,7 +37,9 @@ def _filler_added_to(convolution: ir.Node) -> bool:
 
 
 def _is_misfused(context: Context, node: ir.Node) -> bool:
-    return context.flavour == "rtx" and rank_of(node.inputs[1]) == 3 and _filler_added_to(node)
+    if context.flavour != "rtx" or rank_of(node.inputs[1]) != 3:
+        return False
+    return node.graph is not context.model.graph or _filler_added_to(node)
 
 
 @_in_two_dimensions("Conv", when=_is_misfused)
