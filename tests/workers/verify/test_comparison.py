@@ -36,7 +36,6 @@ class Judged:
         model = write_model(folder / "model.onnx", graph, **weights)
         task = make_task(folder, model, graph=GraphOptions(precision=precision), **spec)
         arithmetic = Arithmetic.of(task.spec, on_gpu=level == "engine")
-        arithmetic = arithmetic.on_card(90) if level == "engine" else arithmetic
         self.comparison = Comparison(task, as_given(task), level, arithmetic)
         self.reference, self.numbers = Reference(model), count()
 
@@ -277,6 +276,18 @@ def test_a_large_selection_with_many_flips(start):
     assert judge(judge.rounded(x), x).outcome == "passed"
 
 
+@pytest.mark.parametrize(("level", "outcome"), [("engine", "passed"), ("graph", "mismatch")])
+def test_an_engine_may_add_up_a_product_in_fp16(start, level, outcome):
+    random = np.random.default_rng(3)
+    x, w = random.standard_normal((20, 1536), np.float32), random.standard_normal((64, 1536), np.float32)
+    graph = "(float[n, 1536] x) => (float[n, 64] y) { y = Gemm<transB=1>(x, w) }"
+    total = np.zeros((20, 64), np.float16)
+    for terms, weights in zip(np.hsplit(x, 96), np.hsplit(w, 96), strict=True):
+        total = (total + terms @ weights.T).astype(np.float16)
+    judge = start(graph, "fp16", level=level, weights={"w": w})
+    assert judge(lambda _: total.astype(np.float32), x).outcome == outcome
+
+
 def test_flips_that_are_summed(start):
     graph = GATED.replace("float[n] y", "float[n, 8] y").replace("[n] x", "[n, 4000] x")
     graph = graph.replace("y = Where(on, e, none)", "g = Where(on, e, none) y = MatMul(g, w)")
@@ -340,6 +351,15 @@ def test_one_outlying_draw_does_not_count_in_full():
     for size in (0.01, 0.01, 0.01, 0.02):
         tolerance.add(size * NOISE)
     assert tolerance.excess(0.039 * NOISE) < 1 < tolerance.excess(0.045 * NOISE)
+
+
+@pytest.mark.parametrize(("sizes", "is_excused"), [((2.0, 2.5, 1.6), True), ((2.2, 2.25, 2.15), False)])
+def test_one_of_many_outputs_gets_room_only_for_a_noise_that_varies(sizes, is_excused):
+    alone, among_many = Measured(VALUES, FP16), Measured(VALUES, FP16, outputs=61)
+    for size in sizes:
+        alone.add(size / 100 * NOISE)
+        among_many.add(size / 100 * NOISE)
+    assert (alone.excess(0.07 * NOISE) < 1, among_many.excess(0.07 * NOISE) < 1) == (False, is_excused)
 
 
 def test_one_wild_case_excuses_no_other(start):
