@@ -22,12 +22,19 @@ DETECTORS: dict[str, dict[str, Any]] = {
     "fasterrcnn_resnet50_fpn": _SMALL,
     "maskrcnn_resnet50_fpn": _SMALL,
 }
+_QUICK = {
+    "num_classes": 5,
+    "rpn_pre_nms_top_n_test": 100,
+    "rpn_post_nms_top_n_test": 40,
+    "box_detections_per_img": 10,
+}
 _SCORING = ("cls_score", "cls_logits", "classification_head")
 
 
-def export(name: str, images: torch.Tensor, folder: Path) -> None:
+def export(name: str, images: torch.Tensor, folder: Path, *, is_quick: bool = False) -> None:
     torch.manual_seed(0)
-    model = torchvision.models.get_model(name, weights=None, weights_backbone=None, **DETECTORS[name]).eval()
+    options = DETECTORS[name] | (_QUICK if is_quick else {})
+    model = torchvision.models.get_model(name, weights=None, weights_backbone=None, **options).eval()
     _fit_to(model, images)
     outputs = ["boxes", "scores", "labels"] if name.startswith("ssd") else ["boxes", "labels", "scores"]
     outputs += ["masks"] if name.startswith("mask") else []
@@ -80,10 +87,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(DETECTORS))
     parser.add_argument("--images", type=Path, nargs="+", default=[])
+    parser.add_argument("--quick", action="store_true", help="with few classes, proposals and detections")
     arguments = parser.parse_args()
     with torch.no_grad():
         for name in arguments.names or DETECTORS:
-            export(name, _images(arguments.images), arguments.folder / name)
+            export(name, _images(arguments.images), arguments.folder / name, is_quick=arguments.quick)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,15 @@ def _each_row(body, after=""):
             on = Identity(go)  at = Unsqueeze(i, first)  {body} }}>  {after or "y = Identity(stack)"} }}"""
 
 
+def _joined(body):
+    return f"""(float[n,4] x) => (float[?,4] y) <{_NUMBERS}> {{
+        size = Shape(x)  rows = Gather(size, zero)  empty = SequenceEmpty()
+        all = Loop(rows, yes, empty) <body = turn (int64 i, bool go, seq(float[?,4]) s)
+            => (bool on, seq(float[?,4]) t) {{
+            on = Identity(go)  at = Unsqueeze(i, first)  {body}  t = SequenceInsert(s, piece) }}>
+        y = ConcatFromSequence<axis=0>(all) }}"""
+
+
 def _pool(operator, *taps, strides):
     sizes = [count + 2 * stride for count, stride in zip(taps, strides, strict=True)]
     return RepairCase(
@@ -124,6 +133,34 @@ FLOW_CASES = {
             frames = Range(zero, total, one)  column = Unsqueeze(frames, second)  passed = GreaterOrEqual(column, ends)
             ones = Cast<to=7>(passed)  source = ReduceSum<keepdims=0>(ones, second)  y = Gather(x, source) }}""",
         ROWS,
+    ),
+    "repeat-interleave": RepairCase(
+        "ragged-pieces",
+        _joined(
+            "row = Gather(x, at)  log = Gather<axis=1>(row, zero)  e = Exp(log)  whole = Ceil(e) "
+            "times = Cast<to=7>(whole)  wanted = Concat<axis=0>(times, second)  piece = Expand(row, wanted)"
+        ),
+        ROWS,
+    ),
+    "lists-of-different-lengths": RepairCase(
+        "ragged-pieces",
+        _joined(
+            "column = Gather<axis=1>(x, zero)  own = Gather(column, i)  keep = Greater(column, own) "
+            "piece = Compress<axis=0>(x, keep)"
+        ),
+        ROWS,
+        sizes=(2, 6, 4),
+    ),
+    "first-state-that-is-read-again": RepairCase(
+        "loop-state",
+        f"""(float[n,4] x) => (float[n,4] y) <{_NUMBERS}, float far = {{9}}> {{ start = Exp(x)
+            last = Loop(, yes, start) <body = turn (int64 i, bool go, float[?,4] s) => (bool on, float[?,4] t) {{
+                t = Add(s, s)  least = ReduceMin<keepdims=0>(t)  on = Less(least, far) }}>
+            y = Div(last, start) }}""",
+        ROWS,
+    ),
+    "plain-if": RepairCase(
+        "if-both-branches", _branches("p = Identity(x)", "q = Sin(x)"), FLAGGED, (2, 9, 4, 3)
     ),
     "kept-frames-convolved": _on_kept_frames(
         "c = Conv<pads=[1,1], strides=[2]>(kept, w)  y = ConvTranspose<strides=[2]>(c, w)",

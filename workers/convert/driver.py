@@ -15,6 +15,7 @@ from farm.workers.convert.repairs.control_flow import (
     loop_ends,
     loop_reads,
     loops,
+    ragged,
     sequences,
 )
 from farm.workers.convert.repairs.kernels import joins, one_dimensional, signed_products
@@ -59,8 +60,9 @@ _TIERS: Sequence[Sequence[Pass]] = (
     (
         branches.settle_branches,
         suppression.limit_to_what_is_read,
-        sequences.repair_loops_over_sequences,
         sequences.read_through_sequences,
+        ragged.join_ragged_pieces,
+        sequences.repair_loops_over_sequences,
         sequences.read_through_optionals,
         loops.repair_growing_loops,
         loop_ends.drop_idle_condition,
@@ -108,6 +110,7 @@ _LAST: Sequence[Pass] = (
     joins.unfuse_joins,
     cures.unfuse_for_cures,
     cures.record_unspecialized,
+    loop_reads.copy_shared_first_states,
     loop_reads.copy_stacks_that_loops_read,
 )
 

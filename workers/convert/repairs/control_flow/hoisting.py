@@ -21,7 +21,6 @@ from farm.workers.graph.nodes import (
     attribute,
     made_by,
     rank_of,
-    reachable,
     remove_nodes,
     required_inputs,
     source_of,
@@ -29,11 +28,8 @@ from farm.workers.graph.nodes import (
 )
 
 # The builder makes a loop or a fused region of each, and loses track of one that is inside an If.
-_SCOPED = frozenset({"Loop", "Scan", "LSTM", "GRU", "RNN", "Attention"})
+_SCOPED = frozenset({"Loop", "Scan", "LSTM", "GRU", "RNN", "Attention", "NonMaxSuppression"})
 _RESIZING = frozenset({"Slice", "Concat", "Pad", "Tile"})
-# After one of these, an If crashes or does not build.
-_UPSETTING = frozenset({"If", "Scatter", "ScatterElements", "ScatterND"})
-
 _PASSING = frozenset({"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _UNNAMED = ir.SymbolicDim(None)
@@ -73,34 +69,22 @@ def compute_both_branches(context: Context) -> None:
 def _troubled(context: Context) -> list[ir.Node]:
     """Only the outermost: those inside them are looked at again once they are outside."""
     found: list[ir.Node] = []
-    inside, flow = set[ir.Node](), Flow(context)
+    inside: set[ir.Node] = set()
     for node in context.nodes("If"):
         has_ranks = all(rank_of(value) is not None for pair in paired_results(node) for value in pair)
         if node in inside or node.name in context.blocked or ranks_differ(node) or not has_ranks:
             continue
-        if _is_troubled(context, node, flow):
+        if _is_troubled(context, node):
             found.append(node)
             inside.update(with_bodies(node))
     return found
 
 
-def _is_troubled(context: Context, node: ir.Node, flow: Flow) -> bool:
-    held = list(with_bodies(node))[1:]
-    operators = {inner.op_type for inner in held}
-    if operators & _SCOPED or sizes_differ(node):
-        return True
-    if shapes_may_differ(node) and (operators & _RESIZING or context.flavour == "rtx"):
-        return True
-    if context.flavour != "rtx":
-        return False
-    is_nested = "If" in operators or node.graph is not context.model.graph
-    if is_nested or context.nodes("Loop", "Scan") or operators >= {"Softmax", "MatMul"}:
-        return True
-    reads = [value for inner in (node, *held) for value in inner.inputs if value is not None]
-    if not flow.sized.isdisjoint([*reads, *(value for inner in held for value in inner.outputs)]):
-        return True
-    behind = reachable(reads, lambda value: maker.inputs if (maker := value.producer()) else ())
-    return any((maker := value.producer()) and maker.op_type in _UPSETTING for value in behind)
+def _is_troubled(context: Context, node: ir.Node) -> bool:
+    """TensorRT-RTX builds even a plain If into an engine that may crash, or read what was never written."""
+    operators = {inner.op_type for inner in with_bodies(node)}
+    may_resize = sizes_differ(node) or (shapes_may_differ(node) and bool(operators & _RESIZING))
+    return context.flavour == "rtx" or may_resize or bool(operators & _SCOPED)
 
 
 def _settle(context: Context, node: ir.Node, outcomes: set[bool], data: set[ir.Value]) -> None:

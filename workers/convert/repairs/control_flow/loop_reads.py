@@ -1,14 +1,23 @@
-"""What a loop reads from the graph around it: another loop's stack, or a size that the data decides."""
+"""What a loop reads from the graph around it: a stack, a shared state, or a size that the data decides."""
 
 import onnx_ir as ir
 
-from farm.workers.convert.idioms import BOOL, INT64
+from farm.workers.convert.idioms import BOOL, INT64, as_data, opaque, widened
 from farm.workers.convert.repairs.tensors.data_sizes import Flow, may_size_by_data
 from farm.workers.convert.rewriting import Builder, Context, Replacement, rewrite
 from farm.workers.convert.sizes import known_rank, positions, size_along
-from farm.workers.graph.nodes import attribute, made_by, rank_of, required_inputs, with_bodies
+from farm.workers.graph.nodes import (
+    attribute,
+    made_by,
+    rank_of,
+    required_inputs,
+    source_of,
+    stored_tensor,
+    with_bodies,
+)
 
 _LOOPS = ("Loop", "Scan")
+_VIEWS = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
 
 def copy_stacks_that_loops_read(context: Context) -> None:
@@ -24,6 +33,39 @@ def copy_stacks_that_loops_read(context: Context) -> None:
                 for reader, index in uses:
                     reader.replace_input_with(index, copy)
                 context.record("loop-stack", "a body reads a copy of what a loop before it stacked", [node])
+
+
+def copy_shared_first_states(context: Context) -> None:
+    """A Loop with a condition keeps each state in the memory of the tensor that it starts as."""
+    if context.flavour != "rtx" or not _shared_firsts(context):
+        return
+    context.prepare()
+    for node, index in _shared_firsts(context):
+        b, first = context.builder(node), node.inputs[index]
+        if first is None or first.dtype is None or not isinstance(first.type, ir.TensorType):
+            continue
+        own = opaque(b, first) if first.dtype.is_floating_point() else as_data(b, widened(b, first))
+        node.replace_input_with(index, b.cast(own, first.dtype))
+        b.insert_before(node)
+        context.record(
+            "loop-state", "a Loop's state starts as a copy of a tensor that others read too", [node]
+        )
+
+
+def _shared_firsts(context: Context) -> list[tuple[ir.Node, int]]:
+    def is_shared(value: ir.Value) -> bool:
+        readers = [reader for reader, _ in value.uses() if reader.op_type not in ("Shape", "Size")]
+        if len(readers) + value.is_graph_output() > 1:
+            return True
+        view = made_by(value, *_VIEWS)
+        return view is not None and is_shared(required_inputs(view, 1)[0])
+
+    return [
+        (node, index)
+        for node in context.nodes("Loop")
+        for index, first in enumerate(node.inputs[2:], 2)
+        if node.inputs[1] and first and stored_tensor(source_of(first, _VIEWS)) is None and is_shared(first)
+    ]
 
 
 @rewrite("Scan", name="scan-as-loop", description="a Scan beside sizes that depend on the data became a Loop")

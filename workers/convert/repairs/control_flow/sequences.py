@@ -125,6 +125,8 @@ def _as_split(context: Context, sequence: ir.Value) -> _Split | None:
     if rank_of(sizes) == 0 and context.constant(sizes) == 1:
         sizes = None  # onnxruntime heeds keepdims here too, and PyTorch's unbind relies on that
     drops_axis = sizes is None and not attribute(node, "keepdims", 1)
+    if (filler := made_by(sizes, "ConstantOfShape")) and (each := attribute(filler, "value")) is not None:
+        sizes = None if each.numpy().item() == 1 else sizes
     return _Split(data, attribute(node, "axis", 0) % rank, sizes, drops_axis)
 
 

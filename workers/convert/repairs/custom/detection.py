@@ -188,21 +188,22 @@ def _keep(
     slots, classes = positions(Size(b, most)), b.cast(found.classes, INT32)
     edges = [b.Gather(found.corners, at, axis=2) for at in range(4)]
 
+    # The scores are no state: TensorRT-RTX overwrites the tensor that a state starts as.
     def keep_best(b: Builder, states: Sequence[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
-        scores, places, slot = states
-        top = b.ReduceMax(scores, [1])
-        best = b.cast(b.ArgMax(scores, axis=1), INT32)
+        penalties, places, slot = states
+        scores = b.Add(found.scores, penalties)
+        is_left, best = b.Greater(b.ReduceMax(scores, [1]), -np.inf), b.cast(b.ArgMax(scores, axis=1), INT32)
         closes = overlaps(b, edges, [b.GatherElements(edge, best, axis=1) for edge in edges])
         if by_class:
             closes = b.And(closes, b.Equal(classes, b.GatherElements(classes, best, axis=1)))
         following = b.Add(slot, 1)
         closes = b.Or(b.Or(closes, b.Equal(numbers, best)), b.Not(b.Less(following, most)))
-        scores = b.Where(closes, -np.inf, scores)
-        places = b.Where(b.And(b.Equal(slots, slot), b.Greater(top, -np.inf)), best, places)
-        return any_of(b, b.Greater(scores, -np.inf)), [scores, places, following]
+        places = b.Where(b.And(b.Equal(slots, slot), is_left), best, places)
+        go = any_of(b, b.And(b.Not(closes), b.Greater(scores, -np.inf)))
+        return go, [b.Where(closes, -np.inf, penalties), places, following]
 
     start = [
-        reshape(b, found.scores, batch, count),
+        expand(b, b.constant(0.0), batch, count),
         expand(b, b.constant(-1, INT32), batch, most),
         b.constant(0),
     ]
