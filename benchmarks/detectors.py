@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(DETECTORS))
     parser.add_argument("--images", type=Path, nargs="+", default=[])
     parser.add_argument("--quick", action="store_true", help="with few classes, proposals and detections")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     with torch.no_grad():
         for name in arguments.names or DETECTORS:
             export(name, _images(arguments.images), arguments.folder / name, is_quick=arguments.quick)
