@@ -9,13 +9,19 @@ from farm.errors import FarmError, InputError, did_you_mean, listed
 from farm.records.profile import Profile, first_fit
 from farm.records.shape_request import AUTO, Observation, ShapeRequest
 from farm.records.signature import Signature, TensorSpec
-from farm.shapes.dimensions import dynamic_axes, has_static_sizes, missing_shapes_error, name_of, needs_shape
+from farm.shapes.dimensions import (
+    dynamic_axes,
+    has_static_sizes,
+    name_of,
+    needs_shape,
+)
 from farm.shapes.flags import Dims, ShapeFlags
 from farm.shapes.inputs import ModelInputs
 from farm.shapes.matching import DataSample, Matcher, Tally, require_sizes
 from farm.shapes.planner import plan
 from farm.shapes.readers import Sample, read_sample
 from farm.shapes.strategies import MAX_PROFILES, check_profile_count, strategy_named
+from farm.shapes.suggestions import missing_shapes_error
 
 MAX_HEADROOM = 10
 
@@ -76,7 +82,7 @@ def collect_shapes(
     _require_same_inputs(model.tensors, seen)
     profiles = flags.profiles(seen) if flags else ()
     if not profiles and not seen:
-        _require_static(model.tensors)
+        _require_static(model.signature)
     if pad := _padded(model, pad, options.get("strategy")):
         options["pad"] = pad
         if max_profiles:
@@ -198,9 +204,9 @@ def _no_effect(option: str, profiles_given: bool) -> InputError:
     )
 
 
-def _require_static(tensors: Sequence[TensorSpec]) -> None:
-    if lacking := {tensor.name: dynamic_axes(tensor) for tensor in tensors if needs_shape(tensor)}:
-        raise missing_shapes_error(lacking, tensors)
+def _require_static(signature: Signature) -> None:
+    if lacking := {tensor.name: dynamic_axes(tensor) for tensor in signature.inputs if needs_shape(tensor)}:
+        raise missing_shapes_error(lacking, signature.inputs, signature.outputs)
 
 
 def _require_same_inputs(tensors: Sequence[TensorSpec], seen: Sequence[Observation]) -> None:
