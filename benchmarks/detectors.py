@@ -22,18 +22,16 @@ DETECTORS: dict[str, dict[str, Any]] = {
     "fasterrcnn_resnet50_fpn": _SMALL,
     "maskrcnn_resnet50_fpn": _SMALL,
 }
-_QUICK = {
-    "num_classes": 5,
-    "rpn_pre_nms_top_n_test": 100,
-    "rpn_post_nms_top_n_test": 40,
-    "box_detections_per_img": 10,
-}
+_FEW_CLASSES = {"num_classes": 5}
+_FEW_BOXES = {"rpn_pre_nms_top_n_test": 100, "rpn_post_nms_top_n_test": 40, "box_detections_per_img": 10}
 _SCORING = ("cls_score", "cls_logits", "classification_head")
 
 
 def export(name: str, images: torch.Tensor, folder: Path, *, is_quick: bool = False) -> None:
     torch.manual_seed(0)
-    options = DETECTORS[name] | (_QUICK if is_quick else {})
+    options = DETECTORS[name] | (_FEW_CLASSES if is_quick else {})
+    if is_quick and "rcnn" in name:
+        options |= _FEW_BOXES | {"min_size": 128, "max_size": 128}
     model = torchvision.models.get_model(name, weights=None, weights_backbone=None, **options).eval()
     _fit_to(model, images)
     outputs = ["boxes", "scores", "labels"] if name.startswith("ssd") else ["boxes", "labels", "scores"]

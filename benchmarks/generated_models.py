@@ -1,8 +1,8 @@
 """Compose small models from seeds, and take each through the farm.
 
-    python -m benchmarks.generated_models [--first SEED] [--count N] [--write FOLDER] [options of model_trials]
+    python -m benchmarks.generated_models [--first SEED] [--count N] [--write FOLDER] [--processes N]
 
-A refusal that names no node, a crash, or a difference from onnxruntime is a fault, and gives the exit status 1.
+A refusal that names no node, a crash, or a difference from onnxruntime is a fault: the exit status is 1.
 """
 
 import sys

@@ -37,13 +37,15 @@ LABELS = """(float[n,4] x) => (string[n] label, float[n,4] scores) {
     names = Constant<value = string[4] {"ant", "bee", "cow", "doe"}>()
     label = Gather(names, best)
 }"""
-# TensorRT-RTX parses it, and its builder fails where the lengths of the two selections meet.
-TWO_SELECTIONS = """(float[n,4] x) => (float[n,4] y) <int64[1] zero = {0}, float none = {0}> {
-    mask = Greater(x, none)  found = NonZero(mask)  places = Transpose(found)
-    taken = GatherND(x, places)  sums = CumSum(taken, zero)
-    t = Tanh(x)  again = Greater(t, none)  refound = NonZero(again)  targets = Transpose(refound)
-    length = Shape<end=1>(targets)  few = Slice(sums, zero, length)  twice = Add(few, few)
-    written = ScatterND(t, targets, twice)  y = Exp(written)
+# TensorRT-RTX builds either loop, and fails where the first one's stack is the state of the second.
+TWO_LOOPS = """(float[n,4] x) => (float[?,n,4] y) <int64 one = {1}, bool yes = {1}, float none = {0}> {
+    a = Neg(x)  b = Tanh(a)  size = Shape(x)  turns = Gather(size, one)
+    last, stack = Loop(turns, yes, b) <body = first (int64 i, bool go, float[?,4] s)
+        => (bool on, float[?,4] t, float[?,4] piece) { on = Identity(go)  t = Tanh(s)  piece = Neg(t) }>
+    start = Elu(stack)  grown = Shape(start)  again = Gather(grown, one)
+    end = Loop(again, yes, start) <body = second (int64 j, bool more, float[?,?,4] u) => (bool m, float[?,?,4] v) {
+        v = Tanh(u)  sum = ReduceSum<keepdims=0>(v)  m = Greater(sum, none) }>
+    c = Neg(end)  d = Tanh(c)  y = Exp(d)
 }"""
 # In the middle of these lie types that TensorRT lacks, scalars, shape tensors, and data-dependent sizes.
 CUT_CASES = (

@@ -125,29 +125,37 @@ CUSTOM_CASES = {
     "efficient-nms-that-decodes": CustomCase(
         """(float[n,14,4] deltas, float[n,14,3] scores, float[1,14,4] boxes)
             => (int32[n,1] count, float[n,6,4] corners, float[n,6] kept, int32[n,6] classes) {
-            count, corners, kept, classes = EfficientNMS_TRT<score_threshold=0.7, iou_threshold=0.1, box_coding=1,
-                max_output_boxes=6, background_class=0, score_activation=1, class_agnostic=1>(deltas, scores, boxes) }""",
+            count, corners, kept, classes = EfficientNMS_TRT<score_threshold=0.7, iou_threshold=0.1,
+                box_coding=1,
+                max_output_boxes=6, background_class=0, score_activation=1, class_agnostic=1>(deltas,
+                    scores, boxes) }""",
         {"deltas": ("n", 14, 4), "scores": ("n", 14, 3), "boxes": (1, 14, 4)},
         _efficient,
     ),
     "mmdeploy-nms-with-boxes-by-class": CustomCase(
-        """(float[n,12,3,4] boxes, float[n,12,3] scores) => (float[n,5,5] dets, int32[n,5] labels, int32[n,5] index) {
-            dets, labels, index = custom.TRTBatchedNMS<background_label_id=1, num_classes=3, topk=5, keep_topk=5,
-                score_threshold=0.6, iou_threshold=0.4, is_normalized=1, clip_boxes=1, return_index=1>(boxes, scores) }""",
+        """(float[n,12,3,4] boxes, float[n,12,3] scores)
+            => (float[n,5,5] dets, int32[n,5] labels, int32[n,5] index) {
+            dets, labels, index = custom.TRTBatchedNMS<background_label_id=1, num_classes=3, topk=5,
+                keep_topk=5,
+                score_threshold=0.6, iou_threshold=0.4, is_normalized=1, clip_boxes=1,
+                    return_index=1>(boxes, scores) }""",
         {"boxes": ("n", 12, 3, 4), "scores": ("n", 12, 3)},
         _mmdeploy,
     ),
     "tensorrt-batched-nms-in-pixels": CustomCase(
         """(float[n,12,1,4] boxes, float[n,12,2] scores)
             => (int32[n,1] count, float[n,7,4] corners, float[n,7] kept, float[n,7] classes) {
-            count, corners, kept, classes = BatchedNMSDynamic_TRT<shareLocation=1, backgroundLabelId=-1, numClasses=2,
-                topK=12, keepTopK=7, scoreThreshold=0.1, iouThreshold=0.7, isNormalized=0, clipBoxes=0>(boxes, scores) }""",
+            count, corners, kept, classes = BatchedNMSDynamic_TRT<shareLocation=1, backgroundLabelId=-1,
+                numClasses=2,
+                topK=12, keepTopK=7, scoreThreshold=0.1, iouThreshold=0.7, isNormalized=0,
+                    clipBoxes=0>(boxes, scores) }""",
         {"boxes": ("n", 12, 1, 4), "scores": ("n", 12, 2)},
         lambda boxes, scores: _detections(boxes, _passing(scores, 0.1, -1), 7, 0.7, extra=1)[:4],
     ),
     "instance-norm-with-a-leaky-relu": CustomCase(
         """(float[n,2,5,3] x) => (float[n,2,5,3] y) {
-            y = InstanceNormalization_TRT<epsilon=1e-5, scales=[2.0, 2.0], bias=[0.5, 0.5], relu=1, alpha=0.1>(x) }""",
+            y = InstanceNormalization_TRT<epsilon=1e-5, scales=[2.0, 2.0], bias=[0.5, 0.5], relu=1,
+                alpha=0.1>(x) }""",
         {"x": ("n", 2, 5, 3)},
         lambda x: [np.maximum(y := 2 * _normalized(x, (2, 3)) + 0.5, 0.1 * y)],
     ),
@@ -155,7 +163,8 @@ CUSTOM_CASES = {
         """(float[n,2,6,6] x, float[3,2,2,2] w) => (float[n,3,3,3] y)
             <float[8,1,1] right = {0, 1, 0, 1, 0, 1, 0, 1}, int64[3] grid = {8, 3, 3}> {
             batch = Shape<end=1>(x)  size = Concat<axis=0>(batch, grid)  offsets = Expand(right, size)
-            y = custom.MMCVDeformConv2d<stride=[2,2], padding=[0,0], dilation=[1,1], groups=1, deform_groups=1>(x, offsets, w) }""",
+            y = custom.MMCVDeformConv2d<stride=[2,2], padding=[0,0], dilation=[1,1], groups=1,
+                deform_groups=1>(x, offsets, w) }""",
         {"x": ("n", 2, 6, 6), "w": (3, 2, 2, 2)},
         _shifted_by_a_pixel,
     ),
@@ -173,7 +182,8 @@ CUSTOM_CASES = {
     ),
     "aten-embedding-bag": CustomCase(
         """(float[5,3] table, int64[6] ids) => (float[3,3] y) <int64[3] offsets = {0, 2, 2}> {
-            y, a, b, c = ATen<operator="embedding_bag", scale_grad_by_freq=0, mode=1, sparse=0, include_last_offset=0>(table, ids, offsets) }""",
+            y, a, b, c = ATen<operator="embedding_bag", scale_grad_by_freq=0, mode=1, sparse=0,
+                include_last_offset=0>(table, ids, offsets) }""",
         {"table": (5, 3), "ids": (6,)},
         _bags,
     ),
@@ -185,7 +195,8 @@ CUSTOM_CASES = {
     "activations-in-fp4": CustomCase(
         """(float[n,32] x) => (float[n,32] y) <float overall = {0.125}> {
             codes, scales = custom.TRT_FP4DynamicQuantize<axis=-1, block_size=16, scale_type=17>(x, overall)
-            steps = DequantizeLinear(scales, overall)  y = DequantizeLinear<axis=-1, block_size=16>(codes, steps) }""",
+            steps = DequantizeLinear(scales, overall)
+                y = DequantizeLinear<axis=-1, block_size=16>(codes, steps) }""",
         {"x": ("n", 32)},
         _to_fp4,
         opset=21,

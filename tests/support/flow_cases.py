@@ -1,10 +1,11 @@
-"""Small models with control flow, sizes from the data, or forms that build and then crash, by their repair."""
+"""Small models with control flow, sizes from the data, or forms that build and then crash."""
 
 from tests.support.repair_cases import ROWS, RepairCase
 
 FLAGGED = ROWS | {"flag": ("bool",)}
 FRAMES = {"x": ("float32", 1, 4, "n")}
-_NUMBERS = """int64 zero = {0}, int64 one = {1}, int64[1] first = {0}, int64[1] second = {1}, int64[1] third = {2},
+_NUMBERS = """int64 zero = {0}, int64 one = {1}, int64[1] first = {0}, int64[1] second = {1},
+    int64[1] third = {2},
     int64[1] three = {3}, float none = {0}, bool yes = {1}"""
 
 
@@ -120,7 +121,8 @@ FLOW_CASES = {
         "loop-stack",
         _each_row(
             "piece = Gather(x, i)",
-            """y = Loop(one, yes, stack) <body = again (int64 j, bool more, float[?,4] s) => (bool m, float[?,4] t) {
+            """y = Loop(one, yes, stack) <body = again (int64 j, bool more, float[?,4] s)
+                => (bool m, float[?,4] t) {
                 m = Identity(more)  t = Add(s, stack) }>""",
         ),
         ROWS,
@@ -128,10 +130,13 @@ FLOW_CASES = {
     "length-regulator": RepairCase(
         "bounded-sizes",
         f"""(float[n,4] x) => (float[?,4] y) <{_NUMBERS}, float least = {{1}}, float most = {{4}}> {{
-            logs = Gather<axis=1>(x, zero)  lengths = Exp(logs)  whole = Ceil(lengths)  held = Clip(whole, least, most)
+            logs = Gather<axis=1>(x, zero)  lengths = Exp(logs)  whole = Ceil(lengths)
+                held = Clip(whole, least, most)
             each = Cast<to=7>(held)  ends = CumSum(each, zero)  total = ReduceSum<keepdims=0>(each)
-            frames = Range(zero, total, one)  column = Unsqueeze(frames, second)  passed = GreaterOrEqual(column, ends)
-            ones = Cast<to=7>(passed)  source = ReduceSum<keepdims=0>(ones, second)  y = Gather(x, source) }}""",
+            frames = Range(zero, total, one)  column = Unsqueeze(frames, second)
+                passed = GreaterOrEqual(column, ends)
+            ones = Cast<to=7>(passed)  source = ReduceSum<keepdims=0>(ones, second)
+                y = Gather(x, source) }}""",
         ROWS,
     ),
     "repeat-interleave": RepairCase(
@@ -154,7 +159,8 @@ FLOW_CASES = {
     "first-state-that-is-read-again": RepairCase(
         "loop-state",
         f"""(float[n,4] x) => (float[n,4] y) <{_NUMBERS}, float far = {{9}}> {{ start = Exp(x)
-            last = Loop(, yes, start) <body = turn (int64 i, bool go, float[?,4] s) => (bool on, float[?,4] t) {{
+            last = Loop(, yes, start) <body = turn (int64 i, bool go, float[?,4] s)
+                => (bool on, float[?,4] t) {{
                 t = Add(s, s)  least = ReduceMin<keepdims=0>(t)  on = Less(least, far) }}>
             y = Div(last, start) }}""",
         ROWS,
@@ -167,7 +173,8 @@ FLOW_CASES = {
         f", float[4,4,3] w = {_weights(48)}",
     ),
     "kept-frames-pooled": _on_kept_frames(
-        "a = AveragePool<kernel_shape=[3], pads=[1,1]>(kept)  y = MaxPool<kernel_shape=[3], pads=[1,1], strides=[2]>(a)"
+        "a = AveragePool<kernel_shape=[3], pads=[1,1]>(kept) "
+        "y = MaxPool<kernel_shape=[3], pads=[1,1], strides=[2]>(a)"
     ),
     "kept-frames-resized": _on_kept_frames(
         'e = Pad<mode="edge">(kept, pads)  y = Resize<mode="linear">(e, , scales)',
@@ -194,7 +201,8 @@ FLOW_CASES = {
     ),
     "einsum-with-a-letter-in-both-cases": RepairCase(
         "einsum-letters",
-        '(float[n,4] x) => (float[?,?,?] y) { t = Transpose(x)  u = Unsqueeze<axes=[0]>(t)  y = Einsum<equation="bi,AiB->ABb">(x, u) }',
+        """(float[n,4] x) => (float[?,?,?] y) {
+            t = Transpose(x)  u = Unsqueeze<axes=[0]>(t)  y = Einsum<equation="bi,AiB->ABb">(x, u) }""",
         ROWS,
         opset=12,
     ),

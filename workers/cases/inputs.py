@@ -57,7 +57,7 @@ class InputMaker:
         if kind in "iu" and shape and _counts_up(tensor, seen):
             return np.broadcast_to(np.arange(shape[-1]), shape)
         if len(shape) > 1 and self._graph.is_inverted(tensor.name):  # so that none is singular
-            return random.uniform(-1, 1, shape) + np.eye(*shape[-2:]) * (shape[-1] + 1)
+            return np.asarray(random.uniform(-1, 1, shape) + np.eye(shape[-2], shape[-1]) * (shape[-1] + 1))
         if seen:
             return _like(tensor, shape, seen, random)
         positive = self._graph.needs_positive(tensor.name)

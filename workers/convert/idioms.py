@@ -57,7 +57,7 @@ def either(b: Builder, condition: ir.Value, then: ir.Value, other: ir.Value) -> 
 
 
 def in_slots(b: Builder, slots: ir.Value, chosen: ir.Value, length: Size) -> ir.Value:
-    """The positions of the chosen entries of a vector, each put in its slot. A spare last slot takes the rest."""
+    """The positions of a vector's chosen entries, each in its slot. A spare last slot takes the rest."""
     blank = expand(b, b.constant(0), length + 1)
     return b.ScatterElements(blank, b.Where(chosen, slots, length.scalar()), positions(length))
 

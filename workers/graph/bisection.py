@@ -17,8 +17,8 @@ def bisect(
 ) -> tuple[int, int]:
     """The last of `count` places at which a cut was right or -1, and the first where it was wrong or `count`.
 
-    `is_wrong` gives None for a place at which it cannot tell. The `hints` are tried first. The search ends when
-    the two are `near`, or when its builds or its time are spent.
+    `is_wrong` gives None for a place at which it cannot tell. The `hints` are tried first. The search ends
+    when the two are `near`, or when its builds or its time are spent.
     """
     right, wrong, unknown, deadline = -1, count, set[int](), time.monotonic() + _SECONDS
     for _ in range(builds):

@@ -127,7 +127,7 @@ class _Completion:
         supposed = [first.shape if first is not None else None for first in firsts]
         while True:
             for first, state, shape in zip(firsts, states, supposed, strict=False):
-                state.type = state.type or (first and first.type)
+                state.type = state.type or (first.type if first else None)
                 merge_shape(state, shape)
             self.through(body)
             held = [_shared(shape, value.shape) for shape, value in zip(supposed, following, strict=False)]
@@ -173,7 +173,7 @@ def _entries(value: ir.Value | None, depth: int = 0) -> Sizes | None:
     source = node.inputs[0] if node else None
     if node and source and node.op_type == "Shape":
         if source.shape is not None:
-            return list(source.shape)[attribute(node, "start") : attribute(node, "end")]
+            return [*source.shape[attribute(node, "start") : attribute(node, "end")]]
     elif node and node.op_type == "Concat":
         parts = [_entries(part, depth + 1) for part in node.inputs]
         if None not in parts:
@@ -209,7 +209,8 @@ def _expand(node: ir.Node) -> Sizes | None:
     if wanted is None or x is None or x.shape is None:
         return None
     rank = max(len(wanted), len(x.shape))
-    old, new = ([1] * (rank - len(sizes)) + list(sizes) for sizes in (x.shape, wanted))
+    old: Sizes = [*[1] * (rank - len(x.shape)), *x.shape]
+    new: Sizes = [*[1] * (rank - len(wanted)), *wanted]
     return [
         other if one == 1 else one if other in (1, one) or isinstance(one, int) else None
         for one, other in zip(old, new, strict=True)
@@ -245,7 +246,7 @@ def _pad(node: ir.Node) -> Sizes | None:
 
 def _tile(node: ir.Node) -> Sizes | None:
     repeats = _entries(node.inputs[1])
-    return _others_kept(node, repeats and [axis for axis, times in enumerate(repeats) if times != 1])
+    return _others_kept(node, [at for at, times in enumerate(repeats) if times != 1] if repeats else None)
 
 
 def _compress(node: ir.Node) -> Sizes | None:

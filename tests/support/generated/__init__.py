@@ -14,7 +14,7 @@ _SAMPLES = 3
 
 
 def write_generated(seed, folder):
-    """Write `model.onnx` and `samples/`. A draw that onnxruntime cannot run to finite numbers is not valid."""
+    """Write `model.onnx` and `samples/`. A draw must run in onnxruntime, to finite numbers."""
     for attempt in count():
         model, feeds = _draw(np.random.default_rng([seed, attempt]))
         if _is_valid(model, feeds):

@@ -31,7 +31,8 @@ def test_a_seed_always_gives_one_model(tmp_path):
 
 
 def test_branches_that_cannot_both_run_are_named(tmp_path):
-    graph = """(float[n] x) => (float[?] y) <int64[1] four = {4}, int64[2] square = {2,2}, int64[1] flat = {-1}> {
+    graph = """(float[n] x) => (float[?] y) <int64[1] four = {4}, int64[2] square = {2,2},
+        int64[1] flat = {-1}> {
         size = Shape(x)  fits = Equal(size, four)
         [choose] y = If(fits) <then_branch = a () => (float[?] p) {
                 m = Reshape(x, square)  s = Softmax(m)  w = MatMul(s, m)  p = Reshape(w, flat) },

@@ -85,7 +85,8 @@ def test_an_output_whose_rank_varies_is_refused(tmp_path):
 
 def test_a_failure_that_names_no_node_is_traced_to_one(tmp_path):
     graph = """(float[n,4,4] x) => (float[n,4,4] y) {
-        a = Neg(x)  b = Tanh(a)  c = Exp(b)  [product] d = MatMul(c, x)  e = Neg(d)  f = Tanh(e)  y = Add(f, a) }"""
+        a = Neg(x)  b = Tanh(a)  c = Exp(b)  [product] d = MatMul(c, x)  e = Neg(d)  f = Tanh(e)
+            y = Add(f, a) }"""
     task = text_task(tmp_path, graph, [{"x": np.ones((n, 4, 4), "f")} for n in (1, 3)], target="rtx:sm75")
     try:
         build(task)

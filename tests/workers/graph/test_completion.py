@@ -7,8 +7,10 @@ from farm.workers.graph.inference import infer_model
 
 
 def shapes(following):
-    text = f"""<ir_version: 10, opset_import: ["": 18]> model (float[n,4] x, int64 turns) => (float[] y, float[] all) {{
-        y, all = Loop(turns, , x) <body = turn (int64 i, bool go, float[] s) => (bool on, float[] t, float[] piece) {{
+    text = f"""<ir_version: 10, opset_import: ["": 18]> model (float[n,4] x, int64 turns)
+        => (float[] y, float[] all) {{
+        y, all = Loop(turns, , x) <body = turn (int64 i, bool go, float[] s)
+            => (bool on, float[] t, float[] piece) {{
             on = Identity(go)  t = {following}  piece = Neg(x) }}> }}"""
     model = ir.serde.deserialize_model(onnx.parser.parse_model(text))
     infer_model(model)

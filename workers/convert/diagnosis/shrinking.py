@@ -19,7 +19,7 @@ _MOST_BUILDS = 20
 
 
 def first_to_fail(context: Context, build: Build) -> list[ir.Node]:
-    """The node of the main graph without which the nodes before it build, or the few that were not told apart."""
+    """The node of the main graph before which all builds, or the few that were not told apart."""
     path = context.scratch / "shrunk.onnx"
     context.save(path)
     whole, nodes = open_model(path), list(context.model.graph)

@@ -30,7 +30,7 @@ def with_counts(value: ir.Value, rank: int, counts: dict[int, Count]) -> Padded:
 def by_element(k: Knowledge, node: ir.Node) -> Result:
     x = k[node.inputs[0]]
     results = None if attribute(node, "training_mode") else on_other_input(k, node, x.value)
-    return results and [x.holding(value) for value in results]
+    return [x.holding(value) for value in results or ()]
 
 
 @rule("CastLike")
@@ -81,7 +81,7 @@ def normalize(k: Knowledge, node: ir.Node) -> Result:
     if any(axis >= attribute(node, "axis", -1) % x.rank for axis in x.counts):
         return None
     results = on_other_input(k, node, x.value)
-    return results and [x.holding(value) for value in results]
+    return [x.holding(value) for value in results or ()]
 
 
 @rule("MatMul")

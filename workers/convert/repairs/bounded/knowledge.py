@@ -1,4 +1,4 @@
-"""What the pass knows as it goes: which tensors are padded, and the counts that small integer tensors hold."""
+"""What the pass knows: which tensors are padded, and the counts that small integer tensors hold."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -45,7 +45,7 @@ class Knowledge:
         self.b = b
         self.data = data  # the values that shapes alone do not decide
         self.padded: dict[ir.Value, Padded] = {}  # by the value that each stands for
-        self.counters: dict[ir.Value, Count | None] = {}  # each Loop's counter, and its last value
+        self.counters: dict[Hashable, Count | None] = {}  # each Loop's counter, and its last value
         self.selections: dict[ir.Value, Padded] = {}  # NonZero's results by its input: exporters repeat it
         self._entries: dict[ir.Value, list[Count]] = {}
 
@@ -67,7 +67,7 @@ class Knowledge:
     def highest(self, count: Count) -> Mapping[Hashable, int]:
         """A count's terms in the last iteration of each Loop."""
         parts = (
-            (last.terms if times > 0 and (last := self.counters.get(unknown)) else {unknown: 1}, times)  # type: ignore[arg-type]
+            (last.terms if times > 0 and (last := self.counters.get(unknown)) else {unknown: 1}, times)
             for unknown, times in count.terms.items()
         )
         return combined(*parts)
@@ -78,7 +78,7 @@ class Knowledge:
             return [exact(size_in(b, value, at), (value, "at", at), is_natural=False) for at in indices]
         if value in self.counters:
             last = self.counters[value]
-            return [Count(size_in(b, value), last and last.most and replace(last.most), {value: 1})]
+            return [Count(size_in(b, value), replace(last.most) if last and last.most else None, {value: 1})]
         most = self._bound(value, depth)
         return [
             Count(size_in(b, value, at), most, {(value, "at", at): 1}, is_natural=False) for at in indices

@@ -100,4 +100,4 @@ def recur(k: Knowledge, node: ir.Node) -> Result:
 
 def _like(k: Knowledge, node: ir.Node, value: ir.Value, x: Padded, counts: dict[int, Count]) -> Result:
     results = on_other_input(k, node, value)
-    return results and with_counts(results[0], x.rank, counts)
+    return with_counts(results[0], x.rank, counts) if results else None

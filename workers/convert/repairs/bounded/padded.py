@@ -37,7 +37,8 @@ class Padded:
 
     def moved(self, value: ir.Value, sources: Iterable[int | None]) -> "Padded":
         """`sources` has, for each axis of the new value, the axis of this one that it was."""
-        return Padded(value, {new: self.counts[old] for new, old in enumerate(sources) if old in self.counts})
+        kept = ((new, old) for new, old in enumerate(sources) if old is not None and old in self.counts)
+        return Padded(value, {new: self.counts[old] for new, old in kept})
 
 
 def with_shape(value: ir.Value, shape: Sequence[Count]) -> Padded:

@@ -98,7 +98,7 @@ class _Walk:
                 data.update(node.outputs)
 
     def finish(self) -> None:
-        """Each old node gives way to its results at their true sizes. Those that nothing needs are dropped."""
+        """Each old node gives way to its results at their true sizes. Those that nothing needs go."""
         context = self._context
         for node, results in reversed(self._results.items()):
             b, pairs = context.builder(node), zip(node.outputs, results, strict=False)
@@ -131,7 +131,7 @@ class _Walk:
         self._note(node, results)
 
     def _see_through(self, trim: ir.Node) -> None:
-        """An earlier walk ended here. What reads it may have been rewritten since, in operators with rules."""
+        """An earlier walk ended here. Its readers may since have become operators that have rules."""
         b, (value, _, ends, axes) = self._b, required_inputs(trim, 4)
         self._known.data.update(trim.outputs)
         if trim.outputs[0].uses() and value.shape is not None:
@@ -198,7 +198,7 @@ class _Walk:
             self._give(body, index, either(b, counts, body.outputs[index], state))
 
     def _note_counter(self, node: ir.Node, counter: ir.Value) -> Count | None:
-        """The last value of a Loop's counter tells whether a window can overhang. Returns the Loop's count."""
+        """A counter's last value tells whether a window can overhang. Returns the Loop's count."""
         b, turns = self._b, None
         counter.type, counter.shape = ir.TensorType(ir.DataType.INT64), counter.shape or ir.Shape([])
         try:

@@ -98,7 +98,7 @@ def _settle(context: Context, node: ir.Node, outcomes: set[bool], data: set[ir.V
 
 
 def _is_the_same_throughout(context: Context, condition: ir.Value) -> bool:
-    """What holds at both ends of a range holds inside it, if it asks only whether one size passes a number."""
+    """What holds at both ends of a range holds inside it, if it only compares a size with a number."""
     test = made_by(source_of(condition, _PASSING | {"Not"}), *_COMPARISONS)
     operands = (
         [value for value in required_inputs(test, 2) if context.constant(value) is None] if test else []

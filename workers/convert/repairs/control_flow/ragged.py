@@ -1,4 +1,4 @@
-"""A Loop that joins pieces of different lengths, as PyTorch exports `repeat_interleave` and filtered lists."""
+"""A Loop that joins pieces of different lengths, as in `repeat_interleave` or a list of selections."""
 
 from dataclasses import dataclass
 
@@ -77,9 +77,10 @@ def _first_join(context: Context) -> _Join | None:
 def _join_of(context: Context, node: ir.Node, index: int) -> _Join | None:
     append, reader = sole_append(node, index, "Concat"), None
     if append is None and (append := sole_append(node, index, "SequenceInsert")):
-        reader, *others = node.outputs[index].consumers() or [None]
+        readers = node.outputs[index].consumers()
+        reader = readers[0] if len(readers) == 1 else None
         is_empty = made_by(node.inputs[_FIRST_STATE + index], "SequenceEmpty")
-        if others or not is_empty or not reader or reader.op_type != "ConcatFromSequence":
+        if not is_empty or not reader or reader.op_type != "ConcatFromSequence":
             return None
         if attribute(reader, "new_axis") or node.outputs[index].is_graph_output():
             return None

@@ -28,7 +28,7 @@ Edges = Sequence[ir.Value]  # the two low edges of each box, then the two high o
 
 @dataclass(frozen=True)
 class _Boxes:
-    """Each is [batch, boxes], and `corners` has a last axis of 4. A score of -inf marks a place with no box."""
+    """Each is [batch, boxes], and `corners` has a last axis of 4. A score of -inf marks no box."""
 
     corners: ir.Value
     scores: ir.Value

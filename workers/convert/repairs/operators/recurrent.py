@@ -79,7 +79,7 @@ def coupled_gates(node: ir.Node, b: Builder) -> list[ir.Value]:
             name.lower() != "hardsigmoid" or "activation_beta" in node.attributes
         ):
             raise CannotRepairError(f"TensorRT cannot couple gates, and the farm cannot under {name}")
-    inputs, units = list(node.inputs), attribute(node, "hidden_size") or size_of(node.inputs[_R], 2)
+    inputs, units = list(node.inputs), attribute(node, "hidden_size") or size_of(node.inputs[_R], 2) or 0
     for index, gates in ((_W, 4), (_R, 4), (_B, 8), (_P, 3)):
         if weights := input_at(node, index):
             parts = [b.Slice(weights, [at * units], [(at + 1) * units], [1]) for at in range(gates)]

@@ -101,31 +101,32 @@ def limit_to_what_is_read(context: Context) -> None:
 
 
 def _rows_read(context: Context, value: ir.Value) -> int | None:
-    graph = value.graph
+    """How many of a tensor's first rows are read, if a Slice of them is all that it leads to."""
+    uses = list(value.uses())
     if value.is_graph_output():
-        holders = (n for n in context.nodes("If") if graph in subgraphs_of(n) and not value.uses())
-        holder = next(holders, None)
-        return (
-            _rows_read(context, holder.outputs[list(graph.outputs).index(value)])
-            if holder and graph
-            else None
+        handed_on = (
+            result
+            for node in (context.nodes("If") if not uses else ())
+            for body in subgraphs_of(node)
+            for own, result in zip(body.outputs, node.outputs, strict=True)
+            if own is value
         )
-    if len(value.uses()) != 1 or value.uses()[0].idx:
+        results = list(handed_on)
+        return _rows_read(context, results[0]) if len(results) == 1 else None
+    if len(uses) != 1 or uses[0].idx:
         return None
-    reader = value.uses()[0].node
+    reader = uses[0].node
     given = [
-        None if (found := context.constant(v)) is None else found.ravel().tolist() for v in reader.inputs[1:]
+        None if (held := context.constant(v)) is None else held.ravel().tolist() for v in reader.inputs[1:]
     ]
     if reader.op_type == "Slice" and given[:1] == [[0]] and given[2:] in ([], [[0]], [[0], [1]]):
         return int(given[1][0]) if given[1] and given[1][0] > 0 else None
-    along_columns = (attribute(reader, "axis") == 1 and reader.op_type == "Gather") or (
-        reader.op_type == "Squeeze" and [1] in (*given, list(attribute(reader, "axes", ())))
+    keeps_rows = (
+        reader.op_type in ("Cast", "Identity")
+        or (reader.op_type == "Gather" and attribute(reader, "axis") == 1)
+        or (reader.op_type == "Squeeze" and [1] in (*given, list(attribute(reader, "axes", ()))))
     )
-    return (
-        _rows_read(context, reader.outputs[0])
-        if along_columns or reader.op_type in ("Cast", "Identity")
-        else None
-    )
+    return _rows_read(context, reader.outputs[0]) if keeps_rows else None
 
 
 def _edges(b: Builder, node: ir.Node, boxes: ir.Value) -> list[ir.Value]:

@@ -20,7 +20,7 @@ _DRAWING = ("Random", "Bernoulli", "Multinomial")
 
 
 class Flow:
-    """Which values shapes alone do not decide, and which have a size that they do not. It needs the shapes."""
+    """Which values shapes alone do not decide, and which have a size that they do not."""
 
     def __init__(self, context: Context) -> None:
         self.data = data_inputs(context)
