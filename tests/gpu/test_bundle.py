@@ -16,7 +16,7 @@ from tests.support.bundles import (
     LABELS,
     OUTSIDER,
     SANDWICH,
-    TWO_SELECTIONS,
+    TWO_LOOPS,
     ZOOM,
     build_around,
     build_fetched,
@@ -190,7 +190,7 @@ def test_shape_tensors_and_scalars_cross_a_cut(tmp_path):
 
 
 def test_engines_that_follow_one_another_pass_on_sizes_that_depend_on_the_data(tmp_path):
-    task = bundle_task(tmp_path, TWO_SELECTIONS, rows(2, 5))
+    task = bundle_task(tmp_path, TWO_LOOPS, rows(2, 5))
     engine = load(task)
     for feed in rows(2, 3, 4, 5):
         assert_matches(task, feed, engine.run(feed))

@@ -43,7 +43,8 @@ TWO_LOOPS = """(float[n,4] x) => (float[?,n,4] y) <int64 one = {1}, bool yes = {
     last, stack = Loop(turns, yes, b) <body = first (int64 i, bool go, float[?,4] s)
         => (bool on, float[?,4] t, float[?,4] piece) { on = Identity(go)  t = Tanh(s)  piece = Neg(t) }>
     start = Elu(stack)  grown = Shape(start)  again = Gather(grown, one)
-    end = Loop(again, yes, start) <body = second (int64 j, bool more, float[?,?,4] u) => (bool m, float[?,?,4] v) {
+    end = Loop(again, yes, start) <body = second (int64 j, bool more, float[?,?,4] u)
+        => (bool m, float[?,?,4] v) {
         v = Tanh(u)  sum = ReduceSum<keepdims=0>(v)  m = Greater(sum, none) }>
     c = Neg(end)  d = Tanh(c)  y = Exp(d)
 }"""
