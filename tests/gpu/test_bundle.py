@@ -189,7 +189,7 @@ def test_shape_tensors_and_scalars_cross_a_cut(tmp_path):
     assert engine.fallbacks == {"part-1": 1, "part-3": 1}
 
 
-def test_engines_that_follow_one_another_pass_on_sizes_that_depend_on_the_data(tmp_path):
+def test_engines_that_follow_one_another_pass_on_their_tensors(tmp_path):
     task = bundle_task(tmp_path, TWO_LOOPS, rows(2, 5))
     engine = load(task)
     for feed in rows(2, 3, 4, 5):
