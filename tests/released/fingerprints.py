@@ -23,6 +23,8 @@ from farm.settings import Settings
 from farm.submit.preparation import Preparer
 from farm.workers.convert import convert
 from tests.support import slicing
+from tests.support.custom_cases import CUSTOM_CASES
+from tests.support.flow_cases import FLOW_CASES
 from tests.support.fused_examples import FUSED
 from tests.support.join_examples import RACING, SAFE
 from tests.support.lowerings import LOWERINGS
@@ -53,6 +55,8 @@ def all_cases(corpora=()):
     sliced = {f"{make.__name__}-{n}": make(n) for make in (slicing.slices, slicing.splits) for n in range(4)}
     for group, examples, options, release in (
         ("repairs", CASES, {}, None),
+        ("flow", FLOW_CASES, {}, None),
+        ("custom", CUSTOM_CASES, {}, None),
         ("lowerings", LOWERINGS, {}, None),
         ("fused", FUSED, {}, None),
         ("quantized-exact", EXACT, {}, None),

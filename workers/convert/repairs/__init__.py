@@ -1,6 +1,7 @@
 """The repairs. Each goes in the first of these folders that fits its fault.
 
 - `custom`: a node is a plugin's, PyTorch's or ModelOpt's.
+- `bounded`: a size depends on the data, and an operator needs a rule for padded tensors.
 - `quantized`: an operator makes or reads quantized values.
 - `fused`: an operator is onnxruntime's own.
 - `control_flow`: it is in an If, Loop or Scan, or in a sequence or optional.
