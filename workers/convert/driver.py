@@ -1,18 +1,32 @@
 """Run the passes until nothing changes, and write the result."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from farm.errors import ModelError
 from farm.records.manifest import CONVERTED_FILE
 from farm.workers.convert.context import Context
 from farm.workers.convert.diagnosis.blockers import find_blocked_nodes
 from farm.workers.convert.diagnosis.report import diagnose
-from farm.workers.convert.options import apply_options
-from farm.workers.convert.repairs import cures, fused, operators, quantized
-from farm.workers.convert.repairs.control_flow import branches, loop_ends, loops, sequences
+from farm.workers.convert.opening import opened
+from farm.workers.convert.repairs import bounded, cures, custom, fused, operators, quantized
+from farm.workers.convert.repairs.control_flow import (
+    branches,
+    hoisting,
+    loop_ends,
+    loop_reads,
+    loops,
+    ragged,
+    sequences,
+)
 from farm.workers.convert.repairs.kernels import joins, one_dimensional, signed_products
-from farm.workers.convert.repairs.operators import axes, functions, masks, nonzero
+from farm.workers.convert.repairs.operators import (
+    axes,
+    functions,
+    masks,
+    nonzero,
+    suppression,
+    varying_kernel,
+)
 from farm.workers.convert.repairs.precision import apply_precision
 from farm.workers.convert.repairs.precision.split_matmuls import split_matmuls
 from farm.workers.convert.repairs.speed import after_precision, before_precision
@@ -45,9 +59,10 @@ _TIERS: Sequence[Sequence[Pass]] = (
     # The graph's structure, which decides the ranks and sizes that the later tiers go by.
     (
         branches.settle_branches,
-        branches.compute_both_branches,
-        sequences.repair_loops_over_sequences,
+        suppression.limit_to_what_is_read,
         sequences.read_through_sequences,
+        ragged.join_ragged_pieces,
+        sequences.repair_loops_over_sequences,
         sequences.read_through_optionals,
         loops.repair_growing_loops,
         loop_ends.drop_idle_condition,
@@ -57,6 +72,10 @@ _TIERS: Sequence[Sequence[Pass]] = (
         axes.name_squeezed_axes,
         masks.assign_with_where,
     ),
+    (hoisting.compute_both_branches,),
+    (loop_reads.loop_over_data_sizes,),
+    (bounded.bound_sizes,),
+    (loop_ends.end_data_counts_by_condition,),
     # Single operators, in the order that their folders give.
     (*fused.PASSES, *quantized.PASSES, *operators.PASSES),
     # Ranks and axes.
@@ -69,6 +88,7 @@ _TIERS: Sequence[Sequence[Pass]] = (
         low_rank.raise_normalized,
         nonzero.compact_positions,
         one_dimensional.convolve_in_two_dimensions,
+        one_dimensional.pool_in_two_dimensions,
         one_dimensional.resize_in_two_dimensions,
     ),
     # Types and constants.
@@ -78,9 +98,11 @@ _TIERS: Sequence[Sequence[Pass]] = (
     (data_sizes.read_float_inputs_as_data,),
     (functions.inline_refused_operators,),
     (inputs.pin_dimensions,),
+    (varying_kernel.conv_by_gather,),
 )
 # Once, when the precision is final. Each also sees the nodes that those before it wrote.
 _LAST: Sequence[Pass] = (
+    loop_reads.refuse_open_sizes,
     cures.widen_for_cures,
     after_precision,
     split_matmuls,
@@ -88,21 +110,25 @@ _LAST: Sequence[Pass] = (
     joins.unfuse_joins,
     cures.unfuse_for_cures,
     cures.record_unspecialized,
+    loop_reads.copy_shared_first_states,
+    loop_reads.copy_stacks_that_loops_read,
 )
 
 
 def convert(task: BuildTask) -> Conversion:
     """Raises `BlockedError`, with all that is in the way, if the model cannot be made to build."""
-    with opened(task) as context:
+    with opened(task, keep_native=True) as context:
         asked_for = dict(context.repairs)
+        has_native = any(map(custom.has_definition, context.operators))
         repair(context)
         if blocked := find_blocked_nodes(context):
             raise diagnose(context, blocked)
         files = context.save(task.folder / CONVERTED_FILE) if context.repairs else ()
     reference_file = CONVERTED_FILE if asked_for else None
-    if asked_for and context.repairs != asked_for:
+    if has_native or (asked_for and context.repairs != asked_for):
         with opened(task) as reference:
-            files += reference.save(task.folder / (reference_file := _REFERENCE_FILE))
+            if reference.repairs and reference.repairs != context.repairs:
+                files += reference.save(task.folder / (reference_file := _REFERENCE_FILE))
     return Conversion(
         signature=context.signature,
         model_file=CONVERTED_FILE if context.repairs else None,
@@ -112,14 +138,6 @@ def convert(task: BuildTask) -> Conversion:
         repairs=tuple(context.repairs.values()),
         warnings=tuple(context.warnings),
     )
-
-
-@contextmanager
-def opened(task: BuildTask) -> Iterator[Context]:
-    """The model after `--outputs` and `--freeze`."""
-    with Context(task) as context:
-        apply_options(context)
-        yield context
 
 
 def repair(context: Context) -> None:

@@ -1,0 +1,186 @@
+"""An If that TensorRT cannot build, or builds wrong, computes both of its branches and takes one result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from farm.workers.convert.idioms import either
+from farm.workers.convert.observing import observe
+from farm.workers.convert.repairs.control_flow.branches import (
+    paired_results,
+    ranks_differ,
+    shapes_may_differ,
+    sizes_differ,
+    take_branch,
+)
+from farm.workers.convert.repairs.control_flow.guards import guarded_inputs
+from farm.workers.convert.repairs.tensors.data_sizes import Flow
+from farm.workers.convert.rewriting import Builder, Context
+from farm.workers.graph.nodes import (
+    attribute,
+    made_by,
+    rank_of,
+    remove_nodes,
+    required_inputs,
+    source_of,
+    with_bodies,
+)
+
+# The builder makes a loop or a fused region of each, and loses track of one that is inside an If.
+_SCOPED = frozenset({"Loop", "Scan", "LSTM", "GRU", "RNN", "Attention", "NonMaxSuppression"})
+_RESIZING = frozenset({"Slice", "Concat", "Pad", "Tile"})
+_PASSING = frozenset({"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+_COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_UNNAMED = ir.SymbolicDim(None)
+
+
+@dataclass(frozen=True)
+class _Hoisted:
+    node: ir.Node
+    pairs: list[tuple[ir.Value, ir.Value]]
+
+
+def compute_both_branches(context: Context) -> None:
+    if not context.nodes("If"):
+        return
+    context.infer()
+    if not _troubled(context):
+        return
+    context.prepare()
+    nodes, edits = _troubled(context), context.edits
+    conditions = [required_inputs(node, 1)[0] for node in nodes]
+    before, data = observe(context, conditions), Flow(context).data
+    for node, condition in zip(nodes, conditions, strict=True):
+        _settle(context, node, {bool(held.item()) for held in before.get(condition, ())}, data)
+    if context.edits != edits:
+        return
+    hoisted = [_hoist(context, node) for node in nodes]
+    context.infer()
+    seen = observe(context, conditions)
+    lost = [len(before.get(condition, ())) - len(seen.get(condition, ())) for condition in conditions]
+    for found, runs in zip(hoisted, lost, strict=True):
+        if runs > 0:
+            _block(context, found.node)
+        else:
+            _select(context, found)
+
+
+def _troubled(context: Context) -> list[ir.Node]:
+    """Only the outermost: those inside them are looked at again once they are outside."""
+    found: list[ir.Node] = []
+    inside: set[ir.Node] = set()
+    for node in context.nodes("If"):
+        has_ranks = all(rank_of(value) is not None for pair in paired_results(node) for value in pair)
+        if node in inside or node.name in context.blocked or ranks_differ(node) or not has_ranks:
+            continue
+        if _is_troubled(context, node):
+            found.append(node)
+            inside.update(with_bodies(node))
+    return found
+
+
+def _is_troubled(context: Context, node: ir.Node) -> bool:
+    """TensorRT-RTX builds even a plain If into an engine that may crash, or read what was never written."""
+    operators = {inner.op_type for inner in with_bodies(node)}
+    may_resize = sizes_differ(node) or (shapes_may_differ(node) and bool(operators & _RESIZING))
+    return context.flavour == "rtx" or may_resize or bool(operators & _SCOPED)
+
+
+def _settle(context: Context, node: ir.Node, outcomes: set[bool], data: set[ir.Value]) -> None:
+    (condition,) = required_inputs(node, 1)
+    if (known := context.constant(condition)) is not None:
+        take_branch(context, node, bool(known.item()), None)
+    elif len(outcomes) == 1 and condition not in data and _is_the_same_throughout(context, condition):
+        (taken,) = outcomes
+        assumption = f"its condition is always {str(taken).lower()}, as it is for the given shapes"
+        take_branch(context, node, taken, assumption)
+
+
+def _is_the_same_throughout(context: Context, condition: ir.Value) -> bool:
+    """What holds at both ends of a range holds inside it, if it only compares a size with a number."""
+    test = made_by(source_of(condition, _PASSING | {"Not"}), *_COMPARISONS)
+    operands = (
+        [value for value in required_inputs(test, 2) if context.constant(value) is None] if test else []
+    )
+    if len(operands) != 1 or context.task.spec.shapes.headroom or context.task.spec.shapes.pad:
+        return False
+    measure = made_by(source_of(operands[0], _PASSING | {"Gather", "Slice"}), "Shape")
+    sizes = (required_inputs(measure, 1)[0].shape or ()) if measure else [None]
+    named = {size for value in context.model.graph.inputs for size in value.shape or () if size != _UNNAMED}
+    return bool(sizes) and all(isinstance(size, int) or size in named for size in sizes)
+
+
+def _hoist(context: Context, node: ir.Node) -> _Hoisted:
+    b = context.builder(node)
+    is_taken = b.Reshape(required_inputs(node, 1)[0], b.vector())
+    sides, copies = [], []
+    for side, runs in (("then", is_taken), ("else", b.Not(is_taken))):
+        start = len(b.nodes)
+        sides.append(b.inline(attribute(node, f"{side}_branch")))
+        copies += [(inner, runs) for copy in b.nodes[start:] for inner in with_bodies(copy)]
+    b.insert_before(node)
+    data = Flow(context).data
+    for copy, runs in copies:
+        guard = context.builder(copy)
+        for index, value in guarded_inputs(guard, copy, runs, data).items():
+            copy.replace_input_with(index, value)
+        guard.insert_before(copy)
+    found = _Hoisted(node, list(zip(*sides, strict=True)))
+    _hold(context, found)
+    return found
+
+
+def _hold(context: Context, found: _Hoisted) -> None:
+    """Leave the If with branches that only hand the results on, which would otherwise be dead code."""
+    for index, side in enumerate(("then_branch", "else_branch")):
+        b, old = context.builder(found.node), attribute(found.node, side)
+        body = b.body([], [pair[index] for pair in found.pairs])
+        found.node.attributes[side] = ir.AttrGraph(side, body)
+        remove_nodes(list(old))
+
+
+def _open_axes(then: ir.Value, other: ir.Value) -> list[int]:
+    """The axes along which two results are not certain to have one size."""
+    pairs = zip(then.shape or (), other.shape or (), strict=False)
+    return [
+        at for at, (one, two) in enumerate(pairs) if one != two or not (isinstance(one, int) or one.value)
+    ]
+
+
+def _select(context: Context, found: _Hoisted) -> None:
+    b = context.builder(found.node)
+    is_taken = b.Reshape(required_inputs(found.node, 1)[0], b.vector())
+    b.replace(found.node, [_either(b, is_taken, *pair, _open_axes(*pair)) for pair in found.pairs])
+    context.record(
+        "if-both-branches",
+        "an If computes both of its branches, and takes one result",
+        [found.node],
+        cost="the branch that is not taken runs too",
+    )
+
+
+def _either(b: Builder, is_taken: ir.Value, then: ir.Value, other: ir.Value, axes: Sequence[int]) -> ir.Value:
+    """`axes` are those along which the two may differ in size."""
+    if not axes:
+        return either(b, is_taken, then, other)
+    if len(axes) > 1:
+        flat = _either(b, is_taken, b.Reshape(then, [-1]), b.Reshape(other, [-1]), [0])
+        columns = (
+            b.Where(is_taken, b.size(then, axis), b.size(other, axis)) if axis in axes else b.size(then, axis)
+            for axis in range(rank_of(then) or 0)
+        )
+        return b.Reshape(flat, b.vector(*columns), allowzero=1)
+    (axis,) = axes
+    sizes = b.size(then, axis), b.size(other, axis)
+    start = b.Where(is_taken, 0, sizes[0])
+    return b.Slice(b.Concat(then, other, axis=axis), start, b.Add(start, b.Where(is_taken, *sizes)), [axis])
+
+
+def _block(context: Context, node: ir.Node) -> None:
+    context.block(
+        node,
+        "TensorRT cannot build what its branches hold inside an If, and they cannot both be computed, since "
+        "each runs only at some of the given shapes",
+        "submit the shapes of each branch as a job of their own",
+    )
