@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from farm.client.doctor import Finding
     from farm.client.options import BatchRequest, SubmitOptions
     from farm.db.shape_sets import ShapeSets, ShapeSetSummary
-    from farm.errors import FarmError, InputError, JobFailedError, UnreachableError
+    from farm.errors import AccessError, FarmError, InputError, JobFailedError, UnreachableError
     from farm.recorder import ShapeRecorder
     from farm.records.capabilities import Capabilities
     from farm.records.manifest import Manifest
@@ -39,8 +39,8 @@ sys.meta_path.append(MovedModules())
 
 __version__ = "0.1.0"
 __all__ = [
-    "Adoption", "Artifact", "AttemptReport", "Batch", "BatchRequest", "BatchState", "BatchSummary",
-    "Bounds", "BuildSpec", "Capabilities", "Collection",
+    "AccessError", "Adoption", "Artifact", "AttemptReport", "Batch", "BatchRequest", "BatchState",
+    "BatchSummary", "Bounds", "BuildSpec", "Capabilities", "Collection",
     "Culprit", "Engine", "Failure", "Farm", "FarmError", "Finding", "InputError", "Job", "JobFailedError",
     "JobReport", "Manifest", "Observation", "OutputError", "Partition", "Profile", "ProfileTiming", "Repair",
     "ShapeRecorder", "ShapeSetSummary", "ShapeSets", "State", "SubmitOptions", "TensorSpec", "Toolchain",
@@ -54,7 +54,7 @@ _MODULES = {
     "client.doctor": ("Finding",),
     "client.options": ("BatchRequest", "SubmitOptions"),
     "db.shape_sets": ("ShapeSets", "ShapeSetSummary"),
-    "errors": ("FarmError", "InputError", "JobFailedError", "UnreachableError"),
+    "errors": ("AccessError", "FarmError", "InputError", "JobFailedError", "UnreachableError"),
     "recorder": ("ShapeRecorder",),
     "records.capabilities": ("Capabilities",),
     "records.manifest": ("Manifest",),

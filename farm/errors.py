@@ -39,6 +39,13 @@ class UnreachableError(FarmError):
     code = "unreachable"
 
 
+class AccessError(FarmError):
+    """The server does not take the token, or the token may not do this."""
+
+    exit_status = 3
+    code = "forbidden"
+
+
 class JobFailedError(FarmError):
     """A result was asked of a job that has none."""
 

@@ -234,11 +234,9 @@ class ShapeRecorder:
     def _open_shape_sets(self) -> "ShapeSets":
         """With connections of its own, which a forked child must not share."""
         if self._shape_sets is None:
-            from farm.db.database import Database
-            from farm.db.shape_sets import ShapeSets
-            from farm.settings import Settings
+            from farm.client.opening import open_backend
 
-            self._shape_sets = ShapeSets(Database(self._farm.settings if self._farm else Settings.load()))
+            self._shape_sets = open_backend(self._farm.settings if self._farm else None).shape_sets
         return self._shape_sets
 
 

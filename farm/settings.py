@@ -24,6 +24,7 @@ _SPILLING = {
     "broker_url": r"redis[\w+]*://(.*;.*@|[^/@]*:.*[/?#].*@)",
     "store_url": r"[^/:]+:(?!//).*@",  # it would be taken for a folder
 }
+_SERVERS = ("database_url", "broker_url", "store_url")
 _URL_HINTS = {
     "database_url": "write postgresql://USER:PASSWORD@HOST/NAME, and any other @ as %40",
     "broker_url": "write redis://:PASSWORD@HOST:6379/0; percent-encode any / ? # ; or @ in the password",
@@ -35,6 +36,8 @@ class Settings(Record):
     """Each field is set by the variable FARM_<FIELD>."""
 
     home: AbsolutePath = Field(default=Path("~/.local/share/trt-farm"), validate_default=True)
+    url: str | None = Field(default=None, repr=False)  # of `farm serve`, for a client that goes through it
+    token: str | None = Field(default=None, repr=False)
     database_url: str | None = Field(default=None, repr=False)
     broker_url: str | None = Field(default=None, repr=False)
     store_url: str | None = Field(default=None, repr=False)
@@ -48,6 +51,7 @@ class Settings(Record):
     tries: int = Field(default=3, ge=1, le=100)
     lease_seconds: float = Field(default=15, ge=1, le=3600)
     serve_token: str | None = Field(default=None, repr=False)
+    max_upload: Size = 64 << 30
     aws: dict[str, str] = Field(default={}, repr=False)  # the AWS_* variables, which configure S3
 
     @field_validator(*_SPILLING)
@@ -67,6 +71,8 @@ class Settings(Record):
             if (name := f"FARM_{field.upper()}") in variables
         }
         fields["aws"] = {name: value for name, value in variables.items() if name.startswith("AWS_")}
+        if any(overrides.get(field) for field in _SERVERS):  # the caller has named the farm that it wants
+            fields.pop("url", None)
         try:
             return cls(**fields | {field: value for field, value in overrides.items() if value is not None})
         except ValidationError as error:
@@ -76,9 +82,19 @@ class Settings(Record):
                 "correct it in the environment or in .env",
             ) from None
 
+    def for_operator(self, what: str) -> "Settings":
+        """For what no token may do. With FARM_URL alone, it must not be done to this machine's own farm."""
+        if self.url and not any(getattr(self, field) for field in _SERVERS):
+            raise InputError(
+                f"{what} is for the farm's operator, and does not work through FARM_URL",
+                "run it where FARM_DATABASE_URL is set or, for this machine's own farm, unset FARM_URL",
+                code="operator-only",
+            )
+        return self.model_copy(update={"url": None, "token": None})
+
     @property
     def is_embedded(self) -> bool:
-        return self.broker_url is None
+        return self.broker_url is None and self.url is None
 
     @property
     def frontends_folder(self) -> Path:

@@ -10,6 +10,7 @@ _SECRETS = (
     re.compile(r"(?i)((?:password|X-Amz-Security-Token|[?&](?:X-Amz-)?Signature)=)[^&\s]+"),
     re.compile(r"(\bBearer )[^'\"\n]{8,}"),  # an HTTP library quotes a header that it refuses
     re.compile(r"(\bhf_)[A-Za-z]{30,}"),
+    re.compile(r"(\bfarm_)[0-9a-f]{64}"),
 )
 
 

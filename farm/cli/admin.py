@@ -8,6 +8,7 @@ import typer
 from farm.cli import options
 from farm.cli.output import print_json, say, table
 from farm.client import Farm
+from farm.client.opening import open_backend
 from farm.db import schema
 from farm.db.database import Database
 from farm.settings import Settings
@@ -18,7 +19,7 @@ app = typer.Typer(help="Look after the database.", no_args_is_help=True)
 @app.command()
 def upgrade(as_json: options.Json = False) -> None:
     """Make the tables, or bring them up to this release."""
-    database = Database(Settings.load(), check_schema=False)
+    database = Database(Settings.load().for_operator("`farm db upgrade`"), check_schema=False)
     before = schema.upgrade(database)
     if as_json:
         print_json({"before": before, "schema": schema.REVISION})
@@ -51,8 +52,9 @@ def worker(
     from farm.workers.service.events import log_to_stderr
     from farm.workers.service.fleet import run_worker
 
+    settings = Settings.load(concurrency=concurrency).for_operator("`farm worker`")
     log_to_stderr(as_json=as_json)
-    run_worker(Settings.load(concurrency=concurrency))
+    run_worker(settings)
 
 
 def workers(
@@ -62,8 +64,10 @@ def workers(
     as_json: options.Json = False,
 ) -> None:
     """List the live workers, what they can build, their load, and why any has stepped out."""
-    farm = Farm()
-    live = [w for w in farm.workers() if not this_host or w.name.rpartition("-")[0] == socket.gethostname()]
+    backend = open_backend()
+    live = [
+        w for w in backend.workers() if not this_host or w.name.rpartition("-")[0] == socket.gethostname()
+    ]
     if as_json:
         print_json(live)
     elif live:
@@ -79,7 +83,7 @@ def workers(
         table(["WORKER", "LOAD", "BUILDS", "GPUS"], rows)
         for sick in (w for w in live if w.fault):
             say(f"{sick.name} has stepped out: {sick.fault}", style="yellow")
-    elif farm.settings.is_embedded:
+    elif backend.machine:
         say("No worker is running. The local pool starts by itself when there is a job.")
     else:
         say("No worker is running. Start one with `farm worker`.")

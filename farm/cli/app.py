@@ -20,13 +20,14 @@ _COMMANDS = {
         "admin:workers",
         "frontend:frontend",
         "serve:serve",
+        "token:token",
         "gc:gc",
         "gc:pin",
         "admin:db",
         "store:store",
     ),
 }
-_GROUPS = ("shapes", "export", "frontend", "db", "store")  # a module's Typer group is its `app`
+_GROUPS = ("shapes", "export", "frontend", "db", "store", "token")  # a module's Typer group is its `app`
 
 
 def make_app(wanted: str = "") -> typer.Typer:

@@ -72,11 +72,10 @@ def compare(
 
 def _fetch_job(name: str, folder: Path) -> dict[str, Any]:
     """Returns the job's own samples, as an option."""
-    from farm.client.backend import Backend
     from farm.client.fetching import fetch_files, fetch_samples
-    from farm.settings import Settings
+    from farm.client.opening import open_backend
 
-    backend = Backend(Settings.load())
+    backend = open_backend()
     try:
         [report] = backend.reports([backend.find_job(name)])
     except InputError as error:

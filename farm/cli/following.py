@@ -15,7 +15,6 @@ from farm.cli import job_views
 from farm.cli.output import console, make_table, print_error, print_json, say
 from farm.client.backend import Backend
 from farm.client.fetching import fetch_files, folders_for
-from farm.db import batches
 from farm.errors import FarmError, UnreachableError
 from farm.records.reports import JobReport, JobStatus
 from farm.units import format_duration
@@ -37,7 +36,7 @@ def follow(
     with interruptible(backend, job_ids, batch, as_json), backend.holding(job_ids):
         reasons = _Reasons(backend)
         reasons.say_new(job_ids)
-        sizes = [batches.summary(backend.database, batch_id).size for batch_id in batch_ids]
+        sizes = [backend.summary(batch_id).size for batch_id in batch_ids]
         delivery = _Delivery(backend, job_ids, output, is_one=max([len(job_ids), *sizes]) == 1)
         with _live_table() if sys.stderr.isatty() else _plain_lines() as show:
             for statuses in backend.watch(job_ids):
@@ -45,8 +44,8 @@ def follow(
                 reasons.say_new([status.id for status in statuses if status.state == "queued"])
                 delivery.fetch_new(statuses)
         reports = backend.reports(job_ids)
-        summaries = [batches.summary(backend.database, batch_id) for batch_id in batch_ids]
-        whole = batches.summary(backend.database, batch) if batch else None
+        summaries = [backend.summary(batch_id) for batch_id in batch_ids]
+        whole = backend.summary(batch) if batch else None
     if as_json:
         print_json(reports)
     elif len(reports) == 1 and batch is None:

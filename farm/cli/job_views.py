@@ -52,10 +52,13 @@ def show_table(reports: Sequence[JobReport]) -> None:
             report.stage or (report.error.code if report.error else _checked_in_short(report)),
             format_duration(report.seconds),
             f"{report.created_at.astimezone():%m-%d %H:%M}",
+            report.submitter,
         )
         for report in reports
     ]
-    table(["JOB", "NAME", "TARGET", "STATE", "DETAIL", "TIME", "SUBMITTED"], rows)
+    columns = ["JOB", "NAME", "TARGET", "STATE", "DETAIL", "TIME", "SUBMITTED", "BY"]
+    shown = None if len({report.submitter for report in reports}) > 1 else -1
+    table(columns[:shown], [row[:shown] for row in rows])
 
 
 def show_batch(reports: Sequence[JobReport], batch: BatchSummary | None, folder: Path | None = None) -> None:
@@ -83,6 +86,7 @@ def show_result(report: JobReport, folder: Path | None) -> None:
 
 def show_status(report: JobReport) -> None:
     rows = [("model", report.source), *([("batch", report.batch)] if report.batch else [])]
+    rows += [("by", report.submitter)] if report.submitter else []
     for role, tensors in (("input", report.inputs), ("output", report.outputs)):
         rows += [(role, f"{tensor.name} {tensor.dtype} {tensor.describe_shape()}") for tensor in tensors]
     rows += _result_rows(report)

@@ -10,12 +10,10 @@ from farm.cli import job_views, options
 from farm.cli.following import follow, show_queued
 from farm.cli.output import print_error, print_json, say
 from farm.client import Batch, Farm, Job
-from farm.client.backend import Backend
 from farm.client.batch import cancel_jobs, wait_until_submitted
 from farm.client.fetching import fetch_files, folders_for
-from farm.db import queries
+from farm.client.opening import open_backend
 from farm.errors import FarmError
-from farm.settings import Settings
 from farm.text import clean
 
 JobOrBatch = Annotated[
@@ -27,10 +25,10 @@ class Selection:
     """The jobs that some references name."""
 
     def __init__(self, references: list[str]) -> None:
-        self.backend = Backend(Settings.load())
+        self.backend = open_backend()
         self.items: list[Job | Batch] = []
         for reference in references:
-            if batch := queries.find_batch(self.backend.database, reference):
+            if batch := self.backend.batch_named(reference):
                 self.items.append(Batch(self.backend, batch, self.backend.jobs_of(batch)))
             else:
                 self.items.append(Job(self.backend, self.backend.find_job(reference)))
@@ -74,13 +72,17 @@ def jobs(
     limit: Annotated[int, typer.Option(help="Jobs on a page.")] = 20,
     page: Annotated[int, typer.Option(help="Which page, from 1.")] = 1,
     as_json: options.Json = False,
+    mine: Annotated[bool, typer.Option("--mine", help="Only those that you submitted.")] = False,
+    submitter: Annotated[str | None, typer.Option(metavar="NAME", help="Only that token's.")] = None,
 ) -> None:
     """List jobs, the newest first."""
-    reports = Farm().jobs(state=state, name=name, target=target, limit=limit, page=page)
+    reports = Farm().jobs(
+        state=state, name=name, target=target, limit=limit, page=page, submitter=submitter, mine=mine
+    )
     if as_json:
         print_json(reports)
     elif not reports:
-        is_filtered = state or name or target or page > 1
+        is_filtered = state or name or target or mine or submitter or page > 1
         say("No job matches." if is_filtered else "No jobs yet. Start one with `farm submit MODEL`.")
     else:
         job_views.show_table(reports)

@@ -56,7 +56,9 @@ Shapes = Annotated[Texts, _texts("Shapes", "SHAPES", "An exact profile.", "--sha
 Samples = Annotated[
     list[Path] | None, _texts("Shapes", "PATH", "Real inputs, or a log of shapes.", "--samples")
 ]
-ShapeSet = Annotated[str | None, _option("Shapes", "NAME", "Plan from a stored shape set.", "--shape-set")]
+ShapeSet = Annotated[
+    Texts, _texts("Shapes", "NAME", "Plan from a stored shape set; sets add up.", "--shape-set")
+]
 Strategy = Annotated[
     str | None,
     _option(
@@ -120,6 +122,9 @@ Arithmetic = Annotated[
 Name = Annotated[str | None, _option("Job", "N", "The job's name.", "--name")]
 Priority = Annotated[int | None, _option("Job", "0-9", "0 goes first; 5 by default.", "--priority")]
 Timeout = Annotated[float | None, _option("Job", "S", "Limit an attempt; 6 hours by default.", "--timeout")]
+Repeat = Annotated[
+    str | None, _option("Job", "JOB", "Take a job's stored model, shapes and options.", "--repeat")
+]
 Force = Annotated[bool, _option("Job", None, "Build even if cached.", "--force")]
 Detach = Annotated[bool, _option("Job", None, "Queue, and return.", "--detach")]
 DryRun = Annotated[bool, _option("Job", None, "Say what would be built, and why.", "--dry-run")]

@@ -3,16 +3,15 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from farm.errors import FarmError
 from farm.records.results import Failure
 from farm.settings import redact
+from farm.terminal import console as console
 from farm.text import clean
 
 if TYPE_CHECKING:
-    from rich.console import Console
     from rich.table import Table
 
 _STYLES = {"red": "31", "green": "32", "yellow": "33", "cyan": "36", "bold": "1", "dim": "2"}
@@ -66,15 +65,6 @@ def make_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> "Tab
         cells = (clean("" if cell is None else cell) for cell in row)
         grid.add_row(*(Text(cell, style=STATE_STYLES.get(cell, "")) for cell in cells))
     return grid
-
-
-@cache
-def console(stderr: bool = False) -> "Console":
-    from rich.console import Console
-
-    stream = sys.stderr if stderr else sys.stdout
-    width = None if stream.isatty() else 100_000  # a pipe gets each row on one line
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
 
 
 def _labelled(label: str, text: str) -> str:

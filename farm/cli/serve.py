@@ -10,16 +10,15 @@ from farm.settings import Settings
 
 def serve(
     host: Annotated[
-        str, typer.Option(help="The address to listen on. Any but loopback needs FARM_SERVE_TOKEN.")
+        str, typer.Option(help="The address to listen on. Any but loopback needs a token.")
     ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
 ) -> None:
-    """Serve a read-only dashboard, a JSON API, /metrics and /healthz."""
+    """Serve the dashboard, a JSON API and /metrics, and take jobs from clients that have a token."""
     from farm.web.server import Server
 
-    settings = Settings.load()
-    server = Server(settings, host, port)
+    server = Server(Settings.load(), host, port)
     say(f"dashboard: {server.url}")
-    if settings.serve_token:
-        say("log in with any user name, and FARM_SERVE_TOKEN as the password", style="dim")
+    if server.needs_token:
+        say("log in with any user name, and your token or FARM_SERVE_TOKEN as the password", style="dim")
     server.run()

@@ -213,7 +213,10 @@ def export_command(
 @app.command("coverage")
 def coverage_command(
     reference: options.JobRef,
-    shape_set: Annotated[str | None, typer.Option(metavar="NAME", help="The traffic to check.")] = None,
+    shape_sets: Annotated[
+        list[str] | None,
+        typer.Option("--shape-set", metavar="NAME", help="The traffic to check; sets add up."),
+    ] = None,
     samples: options.Samples = None,
     fail_under: Annotated[
         str | None, typer.Option(metavar="SHARE", help="Exit with 1 if less is covered: 0.99, or 99%.")
@@ -225,6 +228,7 @@ def coverage_command(
     from farm.shapes.coverage import measure_coverage
 
     least = None if fail_under is None else _share(fail_under)
+    shape_set = ",".join(shape_sets or ())
     if not shape_set and not samples:
         raise InputError("there is no traffic to check", "add --shape-set NAME or --samples PATH")
     farm = _farm()
@@ -237,7 +241,7 @@ def coverage_command(
     stored = farm.shape_sets.read(shape_set) if shape_set else ()
     traffic, warnings = read_traffic(spec.signature, samples or (), stored, frozen=spec.graph.freeze)
     found = measure_coverage(report.profiles, traffic, report.inputs, padding=report.padding)
-    command = job.command(_covering_flags(spec, shape_set, samples or ())) if found.misses else None
+    command = _covering_line(job.id, spec, shape_sets or (), samples or ()) if found.misses else None
     warn(warnings)
     if as_json:
         plan = {"profiles": report.profiles, "padding": report.padding}
@@ -250,7 +254,7 @@ def coverage_command(
         _show_requests(found.misses, found.requests)
         if measure_coverage([{}], traffic, report.inputs).misses:
             say("some differ from the model's rank or static sizes, so no engine of this model can run them")
-        say(f"\nto plan for this traffic:\n  {command}")
+        say(f"\nto cover this traffic as well as the job's own:\n  {command}")
     if least is not None and found.coverage < least:
         say(
             f"coverage of {format_percent(found.coverage)} is under --fail-under {fail_under}",
@@ -297,14 +301,12 @@ def _stored(
     )
 
 
-def _covering_flags(spec: "BuildSpec", shape_set: str | None, samples: Iterable[Path]) -> list[str]:
-    flags = ["--shape-set", shape_set] if shape_set else []
-    flags += [word for path in samples for word in ("--samples", str(path))]
-    flags += [word for name in spec.shapes.pad for word in ("--pad", name)]
-    tuning = spec.shapes.model_dump(include={"max_profiles", "headroom"}, exclude_defaults=True)
-    return flags + [
-        word for name, value in tuning.items() for word in (f"--{name.replace('_', '-')}", str(value))
-    ]
+def _covering_line(job_id: str, spec: "BuildSpec", shape_sets: Iterable[str], samples: Iterable[Path]) -> str:
+    flags = [word for name in shape_sets for word in ("--shape-set", name)]
+    flags += [word for path in samples for word in ("--samples", str(path.absolute()))]
+    if spec.shapes.strategy not in ("auto", "range"):  # the others take few shapes, or only some kinds
+        flags += ["--strategy", "auto"]
+    return shlex.join(["farm", "submit", "--repeat", job_id, *flags])
 
 
 def _share(text: str) -> float:

@@ -9,11 +9,11 @@ import typer
 from farm.cli import options
 from farm.cli.following import follow, interruptible, show_queued
 from farm.cli.output import print_json, say, table, warn
-from farm.client.backend import Backend
+from farm.client.opening import open_backend
 from farm.client.submission import Submission
 from farm.errors import InputError
+from farm.records.orders import DryRun
 from farm.records.request import Entry, Request
-from farm.settings import Settings
 
 
 def submit(
@@ -56,19 +56,24 @@ def submit(
     as_json: options.Json = False,
     pad: options.Pad = None,
     io_precision: options.IoPrecision = None,
+    repeat: options.Repeat = None,
 ) -> None:
     """Build an engine for each model and target, and wait for them."""
     check_output(output, is_fetched=not (detach or dry_run))
+    if repeat is not None:
+        flags = request_options(context) | {"model": models or file, "target": targets or None}
+        _repeat(repeat, flags, output, detach=detach, dry_run=dry_run, as_json=as_json)
+        return
     if name and len(models or ()) > 1:
         raise InputError(
             "--name names one model's job, and there are several", "drop it, or use a batch file"
         )
     entries = _entries(models or [], file, targets, request_options(context))
-    backend = Backend(Settings.load())
+    backend = open_backend()
     with Submission(backend, entries, is_dry_run=dry_run) as submission:
         warn(dict.fromkeys(text for prepared in submission.requests for text in prepared.warnings))
         if dry_run:
-            _show_dry_run(backend, submission, as_json)
+            _show_dry_run(submission.predict(), as_json)
             return
         if file or len(entries) > 1:
             submission.start_batch()
@@ -119,10 +124,23 @@ def check_output(output: Path | None, *, is_fetched: bool) -> None:
         raise InputError(f"cannot write to {output}: {nearest} is read-only", "choose another folder")
 
 
-def _show_dry_run(backend: Backend, submission: Submission, as_json: bool) -> None:
-    from farm.client.dry_run import predict
+def _repeat(
+    job: str, flags: dict[str, Any], output: Path | None, *, detach: bool, dry_run: bool, as_json: bool
+) -> None:
+    from farm.client.repeating import repeat_order
 
-    predictions = [predict(backend, submission.lookup, prepared) for prepared in submission.requests]
+    backend = open_backend()
+    order, warnings = repeat_order(backend, backend.find_job(job), flags)
+    warn(warnings)
+    if dry_run:
+        _show_dry_run([backend.predict(order)], as_json)
+    elif detach:
+        show_queued(backend, [backend.place(order, {})], None, as_json)
+    else:
+        follow(backend, [backend.place(order, {})], None, output, as_json)
+
+
+def _show_dry_run(predictions: list[DryRun], as_json: bool) -> None:
     if as_json:
         print_json(predictions)
         return

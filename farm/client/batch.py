@@ -9,7 +9,6 @@ from typing import Self
 from farm.client.backend import Backend
 from farm.client.fetching import fetch_files, folders_for
 from farm.client.job import Job
-from farm.db import batches
 from farm.records.reports import BatchState, BatchSummary, JobReport
 
 _POLL_SECONDS = 0.2
@@ -33,7 +32,7 @@ class Batch:
     @property
     def summary(self) -> BatchSummary:
         """Unlike `jobs` and `reports`, this counts the jobs that were removed or never queued."""
-        return batches.summary(self._backend.database, self.id)
+        return self._backend.summary(self.id)
 
     @property
     def state(self) -> BatchState:
@@ -84,7 +83,7 @@ class Batch:
 def wait_until_submitted(backend: Backend, batch_id: str, timeout: float | None = None) -> None:
     """Return once the batch has all its jobs, or its submitter has gone."""
     started = time.monotonic()
-    while "submitting" in batches.summary(backend.database, batch_id).jobs:
+    while "submitting" in backend.summary(batch_id).jobs:
         if timeout is not None and time.monotonic() - started >= timeout:
             raise TimeoutError(f"{batch_id} is still being submitted after {timeout:g} s")
         time.sleep(_POLL_SECONDS)

@@ -3,12 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from farm.client.backend import Backend
+from farm.client.direct import DirectBackend
 from farm.db import garbage, holds, reserve
 from farm.db.connections import Connections
 from farm.records.base import Record
 from farm.records.spec import Blob
 from farm.store import FolderStore, open_store
+from farm.store.growing import drop_idle_uploads
 from farm.store.partial_files import ABANDONED_SECONDS
 
 _JOBS_A_STEP = 20
@@ -72,10 +73,12 @@ class _Sweep:
 
 
 def collect_garbage(
-    backend: Backend, older_than: float | None, max_bytes: int | None, dry_run: bool
+    backend: DirectBackend, older_than: float | None, max_bytes: int | None, dry_run: bool
 ) -> Collection:
     if not dry_run and isinstance(store := open_store(backend.settings), FolderStore):
         store.drop_partial_files(ABANDONED_SECONDS)  # first, since it frees room without the database
+    if not dry_run:
+        drop_idle_uploads(backend.settings.home)
     with reserve.lent(Connections(backend.settings)):
         stored = backend.archive.ownership.check_sole().sizes
         inventory = garbage.take_inventory(backend.database)
@@ -96,7 +99,7 @@ def collect_garbage(
     )
 
 
-def _carry_out(backend: Backend, step: _Step) -> _Step:
+def _carry_out(backend: DirectBackend, step: _Step) -> _Step:
     """Returns the step without the jobs and blobs that have come to be needed."""
     database, store = backend.database, backend.archive.store
     job_ids = garbage.delete_jobs(database, step.jobs) if step.jobs else []

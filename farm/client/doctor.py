@@ -2,16 +2,19 @@
 
 import shutil
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from farm.client.backend import Backend
-from farm.db import registry, schema
+from farm.client.direct import DirectBackend
+from farm.client.remote import RemoteBackend
+from farm.db import schema
 from farm.errors import FarmError
 from farm.frontends.environments import environments
 from farm.host import packages, self_test
 from farm.host.machine import local_capabilities
 from farm.records.base import Record
 from farm.records.capabilities import Capabilities, Gpu
+from farm.records.protocol import read_only_error
 from farm.records.targets import FLAVOUR_NAMES, Flavour, Target
 from farm.settings import redact
 from farm.store import FolderStore, open_store
@@ -30,13 +33,14 @@ class Finding(Record):
 
 
 def examine(backend: Backend) -> list[Finding]:
-    checks: dict[str, Callable[[Backend], Iterator[Finding]]] = {
+    checks: dict[str, Callable[[Any], Iterator[Finding]]] = {
         "tensorrt": _this_machine,
         "frontends": _frontends,
-        "database": _database,
-        "broker": _broker,
-        "store": _store,
     }
+    if backend.settings.url:
+        checks["server"] = _server
+    else:
+        checks |= {"database": _database, "broker": _broker, "store": _store}
     findings: list[Finding] = []
     for part, check in checks.items():
         try:
@@ -105,11 +109,30 @@ def _frontends(backend: Backend) -> Iterator[Finding]:
             yield _problem("frontends", detail, frontend.install_line)
 
 
-def _database(backend: Backend) -> Iterator[Finding]:
+def _server(backend: RemoteBackend) -> Iterator[Finding]:
+    session = backend.session
+    yield Finding(part="server", detail=f"{backend.link}, release {session.release}")
+    if session.read_only:
+        refusal = read_only_error(session.name)
+        yield _problem("token", refusal.message, refusal.hint)
+    else:
+        yield Finding(part="token", detail=str(session.name))
+    if session.machine:
+        yield Finding(
+            part="workers", detail=f"the server's own pool, which builds {session.machine.describe()}"
+        )
+    else:
+        yield from _workers(backend)
+
+
+def _database(backend: DirectBackend) -> Iterator[Finding]:
     yield Finding(part="database", detail=f"{backend.database}, schema {schema.REVISION}")
-    if backend.settings.is_embedded:
-        return
-    if live := registry.live_workers(backend.database):
+    if not backend.settings.is_embedded:
+        yield from _workers(backend)
+
+
+def _workers(backend: Backend) -> Iterator[Finding]:
+    if live := backend.workers():
         targets = "; ".join(sorted({worker.offer.describe() for worker in live}))
         yield Finding(part="workers", detail=f"{len(live)} live, which build {targets}")
     else:
@@ -126,14 +149,14 @@ def _broker(backend: Backend) -> Iterator[Finding]:
     yield Finding(part="broker", detail=redact(backend.settings.broker_url))
 
 
-def _has_database(backend: Backend) -> bool:
+def _has_database(backend: DirectBackend) -> bool:
     try:
         return bool(backend.database)
     except FarmError:  # which its own check reports
         return False
 
 
-def _store(backend: Backend) -> Iterator[Finding]:
+def _store(backend: DirectBackend) -> Iterator[Finding]:
     store = open_store(backend.settings)
     if _has_database(backend):
         backend.archive.ownership.check()

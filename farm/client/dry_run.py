@@ -1,30 +1,21 @@
 """What a submit would do with a request, and what has changed since its model was last built."""
 
-from typing import Literal
-
-from farm.client.backend import Backend
 from farm.client.lookup import Lookup
 from farm.db import cache
+from farm.db.database import Database
 from farm.records.base import Record
+from farm.records.orders import DryRun, Order
 from farm.records.results import Toolchain
 from farm.records.spec import BuildSpec
-from farm.submit.preparation import Prepared
 
 
-class DryRun(Record):
-    name: str
-    target: str
-    action: Literal["build", "cached"]
-    reasons: tuple[str, ...] = ()
-
-
-def predict(backend: Backend, lookup: Lookup, prepared: Prepared) -> DryRun:
-    name, spec = prepared.name, prepared.spec
-    if lookup.cached_build(prepared):
+def predict(database: Database, lookup: Lookup, order: Order) -> DryRun:
+    name, spec = order.name, order.spec
+    if lookup.cached_build(spec, force=order.force):
         return DryRun(name=name, target=spec.target, action="cached")
-    if prepared.request.force:
+    if order.force:
         reasons = ["--force"]
-    elif last := cache.last_build_named(backend.database, name, spec.target):
+    elif last := cache.last_build_named(database, name, spec.target):
         reasons = _spec_changes(last[0], spec) + _toolchain_changes(
             last[1].toolchain, lookup.toolchains_for(spec)
         )

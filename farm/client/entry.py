@@ -3,23 +3,25 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack, get_args
+from typing import TYPE_CHECKING, Unpack, cast, get_args
 
-from farm.client.backend import Backend
+from pydantic import ValidationError
+
 from farm.client.batch import Batch
 from farm.client.job import Job
+from farm.client.opening import open_as_operator, open_backend
 from farm.client.options import BatchRequest, SubmitOptions
-from farm.db import queries, registry
-from farm.db.database import Database
 from farm.errors import InputError
-from farm.records.reports import JobReport, State, WorkerReport
+from farm.records.reports import JobReport, JobSearch, State, WorkerReport
 from farm.records.targets import Target
 from farm.settings import Settings
 from farm.units import parse_duration, parse_size
 
 if TYPE_CHECKING:
     from farm.client.cleaning import Collection
+    from farm.client.direct import DirectBackend
     from farm.client.doctor import Finding
+    from farm.db.database import Database
     from farm.db.shape_sets import ShapeSets
     from farm.store.ownership import Adoption
 
@@ -27,7 +29,7 @@ MOST_JOBS_A_PAGE = 10_000
 
 
 class Farm:
-    """A farm: the embedded one, or a fleet. An argument that is left out comes from its FARM_ variable."""
+    """A farm: embedded, a fleet, or at a URL. An argument that is left out comes from its FARM_ variable."""
 
     def __init__(
         self,
@@ -36,11 +38,19 @@ class Farm:
         database_url: str | None = None,
         broker_url: str | None = None,
         store_url: str | None = None,
+        url: str | None = None,
+        token: str | None = None,
     ) -> None:
         self.settings = Settings.load(
-            home=home, database_url=database_url, broker_url=broker_url, store_url=store_url
+            home=home,
+            database_url=database_url,
+            broker_url=broker_url,
+            store_url=store_url,
+            url=url,
+            token=token,
         )
-        self._backend = Backend(self.settings)
+        self._backend = open_backend(self.settings)
+        self._direct = None if self.settings.url else cast("DirectBackend", self._backend)
 
     def submit(self, model: str | os.PathLike[str], **options: Unpack[SubmitOptions]) -> Job:
         """Queue a build, or find it in the cache."""
@@ -80,6 +90,8 @@ class Farm:
         target: str | None = None,
         limit: int = 20,
         page: int = 1,
+        submitter: str | None = None,
+        mine: bool = False,
     ) -> list[JobReport]:
         """A page of reports, the newest first. A `*` in the name stands for any text."""
         state = state.lower() if state else None
@@ -91,13 +103,19 @@ class Farm:
                 f"pages count from 1, and hold 1 to {MOST_JOBS_A_PAGE:,} jobs",
             )
         target = str(Target.parse(target)) if target else None
-        found = queries.list_jobs(
-            self.database, state=state, name=name, target=target, limit=limit, offset=(page - 1) * limit
-        )
-        return self._backend.reports(found)
+        if mine and submitter:
+            raise InputError("--mine and --submitter each name a person", "drop one of the two")
+        if mine and not (submitter := self._backend.submitter):
+            raise InputError("without a token of your own, no job is yours", "set FARM_TOKEN, or drop --mine")
+        wanted = {"state": state, "name": name, "target": target, "submitter": submitter}
+        try:
+            search = JobSearch.model_validate(wanted | {"limit": limit, "offset": (page - 1) * limit})
+        except ValidationError:  # no job has such a name
+            return []
+        return self._backend.reports(self._backend.list_jobs(search))
 
     def workers(self) -> list[WorkerReport]:
-        return registry.live_workers(self.database)
+        return self._backend.workers()
 
     def doctor(self) -> "list[Finding]":
         """Check each part of the farm. A fault comes with its fix."""
@@ -117,21 +135,25 @@ class Farm:
 
         seconds = parse_duration(older_than) if isinstance(older_than, str) else older_than
         size = parse_size(max_bytes, needs_unit=True) if isinstance(max_bytes, str) else max_bytes
-        return collect_garbage(self._backend, seconds, size, dry_run)
+        return collect_garbage(self._as_operator("`farm gc`"), seconds, size, dry_run)
 
     def adopt_store(self, *, force: bool = False) -> "Adoption":
         """Make the store this farm's alone, as after a move or a restore. `force` takes any store."""
         from farm.store import open_store
         from farm.store.ownership import Ownership
 
-        return Ownership(self.database, open_store(self.settings)).adopt(force=force)
+        backend = self._as_operator("`farm store adopt`")
+        return Ownership(backend.database, open_store(backend.settings)).adopt(force=force)
 
     @property
     def shape_sets(self) -> "ShapeSets":
-        from farm.db.shape_sets import ShapeSets
-
-        return ShapeSets(self.database)
+        return self._backend.shape_sets
 
     @property
-    def database(self) -> Database:
-        return self._backend.database
+    def database(self) -> "Database":
+        return self._as_operator("the database").database
+
+    def _as_operator(self, what: str) -> "DirectBackend":
+        if self._direct is None:
+            self._direct = open_as_operator(what, self.settings)
+        return self._direct

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from farm.client.backend import Backend
-from farm.db import queries
 from farm.errors import InputError, JobFailedError, on_os_error
 from farm.host.digests import FileMemory
 from farm.records.manifest import (
@@ -53,7 +52,7 @@ def fetch_files(
             drop_abandoned(parent)
         with ExitStack() as written:  # no file is replaced until all have arrived whole
             for path, blob in lacking.items():
-                backend.archive.copy_out(blob, written.enter_context(replacing(path)))
+                backend.copy_out(blob, written.enter_context(replacing(path)), path.name)
         for path, blob in lacking.items():
             memory.note_written(path, blob)
         for path in outdated:
@@ -72,7 +71,7 @@ def _engine_files(backend: Backend, report: JobReport, *, onnx: bool) -> dict[st
             "drop --onnx: each of the bundle's parts comes with its own ONNX file",
         )
     if onnx and not report.partition:
-        model = queries.spec_and_flags(backend.database, report.id)[0].model
+        model = backend.asked(report.id).spec.model
         files = parsed_files(model, report.artifacts) | files
     return files
 
@@ -108,18 +107,18 @@ def _outdated(backend: Backend, report: JobReport, folder: Path, memory: FileMem
     for artifact in report.artifacts:
         left.pop(folder / artifact.name, None)
     # A bundle's part may be the very model that this job was given.
-    spec, _ = queries.spec_and_flags(backend.database, report.id)
+    spec = backend.asked(report.id).spec
     sources = {blob.sha256 for blob in spec.model.files.values()}
     return [path for path, blob in left.items() if blob.sha256 not in sources and memory.holds(path, blob)]
 
 
 def fetch_samples(backend: Backend, report: JobReport, folder: Path) -> list[Path]:
     """The samples that the job was verified on."""
-    spec, _ = queries.spec_and_flags(backend.database, report.id)
+    spec = backend.asked(report.id).spec
     paths = {folder / f"{number}.npz": blob for number, blob in enumerate(spec.samples)}
     for path, blob in paths.items():
         with on_os_error(f"cannot write to {folder}", "make room, or set TMPDIR"), replacing(path) as partial:
-            backend.archive.copy_out(blob, partial)
+            backend.copy_out(blob, partial, path.name)
     return list(paths)
 
 

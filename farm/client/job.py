@@ -4,12 +4,11 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Self, Unpack
 
 from farm.client.backend import Backend
 from farm.client.fetching import fetch_files
-from farm.db import actions, queries
-from farm.errors import InputError
+from farm.client.options import RepeatOptions
 from farm.records.command import repeat_line
 from farm.records.reports import JobReport, State
 from farm.records.results import Failure, ProfileTiming
@@ -17,7 +16,7 @@ from farm.records.spec import BuildSpec
 
 
 class Job:
-    """What it reports is read from the database each time, so it is never stale."""
+    """What it reports is read from the farm each time, so it is never stale."""
 
     def __init__(self, backend: Backend, job_id: str) -> None:
         self._backend = backend
@@ -49,7 +48,7 @@ class Job:
 
     @property
     def spec(self) -> BuildSpec:
-        return queries.spec_and_flags(self._backend.database, self.id)[0]
+        return self._backend.asked(self.id).spec
 
     def wait(self, timeout: float | None = None) -> Self:
         """Return once the job has ended, well or not. Raises TimeoutError, and leaves it running."""
@@ -72,14 +71,14 @@ class Job:
         return Path(folder)
 
     def logs(self) -> str:
-        return queries.log_after(self._backend.database, self.id, 0)[0]
+        return self._backend.log_after(self.id, 0)[0]
 
     def follow_logs(self) -> Iterator[str]:
         """Yield the log piece by piece as it is written, until the job ends."""
         position = 0
         with self._backend.holding([self.id]):
             for _ in self._backend.watch([self.id]):
-                text, position = queries.log_after(self._backend.database, self.id, position)
+                text, position = self._backend.log_after(self.id, position)
                 if text:
                     yield text
                 else:
@@ -87,29 +86,26 @@ class Job:
 
     def cancel(self) -> bool:
         """False means that the job had already ended."""
-        return actions.cancel(self._backend.database, self.id)
+        return self._backend.cancel(self.id)
 
     def retry(self) -> Self:
         """Queue a failed or cancelled job again."""
-        dispatcher = self._backend.dispatcher
-        dispatcher.get_ready()
-        if not actions.retry(self._backend.database, self.id, self._backend.settings.tries, dispatcher.pool):
-            raise InputError(
-                f"only a failed or cancelled job can be retried, and the state of {self.id} is {self.state}",
-                "to build a model again, submit it with --force",
-            )
-        dispatcher.deliver(self.id)
+        self._backend.retry(self.id)
         return self
 
     def pin(self, pinned: bool = True) -> None:
         """Keep the job, and all that it needs, from `farm gc`."""
-        actions.set_pinned(self._backend.database, self.id, pinned)
+        self._backend.set_pinned(self.id, pinned)
 
     def command(self, shape_flags: Sequence[str] | None = None) -> str:
         """The submit line that repeats the job, with other shape flags if they are given."""
-        report = self.report
-        spec, given = queries.spec_and_flags(self._backend.database, self.id)
-        return repeat_line(report, spec, given if shape_flags is None else shape_flags)
+        return repeat_line(self.report, self._backend.asked(self.id), shape_flags)
+
+    def repeat(self, **options: Unpack[RepeatOptions]) -> "Job":
+        """A new job of this one's stored model, samples and options. Traffic is added to its own."""
+        from farm.client.repeating import repeat_order
+
+        return Job(self._backend, self._backend.place(repeat_order(self._backend, self.id, options)[0], {}))
 
     def record_timings(self, timings: Sequence[ProfileTiming]) -> None:
-        actions.record_timings(self._backend.database, self.id, list(timings))
+        self._backend.record_timings(self.id, timings)

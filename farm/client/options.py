@@ -22,7 +22,7 @@ class SubmitOptions(TypedDict, total=False):
     max_shapes: _Texts
     shapes: _Texts
     samples: _Sample | Sequence[_Sample]
-    shape_set: str | None
+    shape_set: _Texts | None
     strategy: str | None
     max_profiles: int | None
     headroom: float | None
@@ -42,6 +42,20 @@ class SubmitOptions(TypedDict, total=False):
     rtol: float | None
     atol: float | None
     heal: bool
+    priority: int
+    timeout: float
+    force: bool
+
+
+class RepeatOptions(TypedDict, total=False):
+    """The flags that go with `farm submit --repeat`."""
+
+    name: str | None
+    samples: _Sample | Sequence[_Sample]
+    shape_set: _Texts | None
+    strategy: str | None
+    max_profiles: int | None
+    headroom: float | None
     priority: int
     timeout: float
     force: bool

@@ -1,18 +1,18 @@
-"""Check requests, then make their jobs: from the cache where that can be, and otherwise through the queue."""
+"""Check requests, and prepare them on this machine; then hand each to the farm as an order."""
 
 import contextlib
+import os
+import secrets
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from sqlalchemy.exc import IntegrityError
-
 from farm.client.backend import Backend
-from farm.client.lookup import Lookup, request_key
-from farm.db import actions
-from farm.dispatch.local import POOLS_FOLDER
+from farm.client.routes import check_route
 from farm.errors import InputError, listed, one_error
+from farm.records.capabilities import Route
+from farm.records.orders import DryRun, Order
 from farm.records.request import Entry, OptionError, Request
 from farm.records.shape_request import Observation
 from farm.submit.preparation import Prepared, Preparer
@@ -25,15 +25,14 @@ class Submission:
         self._backend = backend
         self._entries = entries
         self._is_dry_run = is_dry_run
-        self._is_dispatcher_ready = False
         self._hold = contextlib.ExitStack()
-        self.lookup = Lookup(backend)
         self.requests: list[Prepared] = []
         self.batch_id: str | None = None
         self.job_ids: list[str] = []  # those made so far, for a caller that is interrupted
 
     def __enter__(self) -> Self:
-        self._start_first_pool()
+        if not self._is_dry_run:
+            self._backend.expect_orders()
         self._folder = tempfile.TemporaryDirectory(prefix="farm-")
         try:
             self._check_all()
@@ -48,7 +47,7 @@ class Submission:
 
     def start_batch(self) -> str:
         names = dict.fromkeys(prepared.name for prepared in self.requests)
-        self.batch_id = actions.create_batch(self._backend.database, listed(names, 3), len(self.requests))
+        self.batch_id = self._backend.create_batch(listed(names, 3), len(self.requests))
         self._hold.enter_context(self._backend.holding(submitting=self.batch_id))
         return self.batch_id
 
@@ -56,29 +55,13 @@ class Submission:
         """Make the jobs, the longest build first, and return their ids in the order of the entries."""
         by_place: dict[int, str] = {}
         for place, prepared in sorted(enumerate(self.requests), key=lambda entry: -entry[1].expected_cost):
-            request = prepared.request
-            flags = list(request.shape_flags())
-            job = actions.NewJob(
-                prepared.name,
-                str(prepared.target),
-                request.model,
-                flags,
-                request.priority,
-                self.batch_id,
-                place,
-            )
-            by_place[place], is_queued = self._make_job(prepared, job)
+            by_place[place] = self._backend.place(self._order(prepared, place), prepared.uploads)
             self.job_ids.append(by_place[place])
-            if is_queued:
-                self._backend.dispatcher.deliver(by_place[place])
         self._folder.cleanup()  # the samples are stored, and the caller may stay to wait
         return [by_place[place] for place in sorted(by_place)]
 
-    def _start_first_pool(self) -> None:
-        """A new home has nothing cached, so its pool may as well load while the entries are checked."""
-        settings = self._backend.settings
-        if settings.is_embedded and not self._is_dry_run and not (settings.home / POOLS_FOLDER).exists():
-            self._backend.dispatcher.get_ready()
+    def predict(self) -> list[DryRun]:
+        return [self._backend.predict(self._order(prepared, 0)) for prepared in self.requests]
 
     def _check_all(self) -> None:
         if not self._entries:
@@ -90,7 +73,7 @@ class Submission:
                 prepared = preparer.prepare(
                     Request.of(entry.options), ignore_unknown_names=entry.shares_flags
                 )
-                self.lookup.check_route(prepared)
+                self._check_route(prepared)
                 self.requests.append(prepared)
             except InputError as error:
                 option = error.option if isinstance(error, OptionError) else ""
@@ -104,37 +87,36 @@ class Submission:
             )
 
     def _read_shape_set(self, name: str) -> Sequence[Observation]:
-        from farm.db.shape_sets import ShapeSets
+        return self._backend.shape_sets.read(name)
 
-        return ShapeSets(self._backend.database).read(name)
+    def _check_route(self, prepared: Prepared) -> None:
+        route = Route(prepared.target, prepared.request.verify == "require", prepared.model.frontend)
+        check_route(self._backend.machine, route, is_here=not self._backend.settings.url)
 
-    def _make_job(self, prepared: Prepared, job: actions.NewJob) -> tuple[str, bool]:
-        """The job's id, and whether it needs a worker."""
-        while True:
-            build = self.lookup.cached_build(prepared)
-            if build and (job_id := actions.answer_from_cache(self._backend.database, job, build.id)):
-                return job_id, False
-            with contextlib.suppress(actions.BuiltMeanwhileError):
-                return self._enqueue(prepared, job), True
-
-    def _enqueue(self, prepared: Prepared, job: actions.NewJob) -> str:
-        backend, request = self._backend, prepared.request
-        if not self._is_dispatcher_ready:
-            backend.dispatcher.get_ready()
-            self._is_dispatcher_ready = True
-        build = actions.NewBuild(
-            prepared.spec,
-            request_key(prepared.spec),
-            request.model,
-            request.priority,
-            request.timeout,
-            backend.settings.tries,
-            request.force,
-            backend.dispatcher.pool,
+    def _order(self, prepared: Prepared, place: int) -> Order:
+        request = prepared.request
+        return Order(
+            key=secrets.token_hex(16),
+            name=prepared.name,
+            source=request.model,
+            spec=prepared.spec,
+            shape_flags=tuple(request.shape_flags()),
+            folder=_folder_of(prepared),
+            left_out=prepared.left_out,
+            priority=request.priority,
+            timeout=request.timeout,
+            force=request.force,
+            batch=self.batch_id,
+            place=place,
         )
-        backend.archive.keep(prepared.uploads)
-        try:
-            return actions.enqueue(backend.database, job, build, self.lookup.newest_seen)
-        except IntegrityError:  # `farm gc` took a blob along with the last job that had it
-            backend.archive.keep(prepared.uploads)
-            return actions.enqueue(backend.database, job, build, self.lookup.newest_seen)
+
+
+def _folder_of(prepared: Prepared) -> str | None:
+    """The current folder, if the request's own flags would give the same spec there again."""
+    request = prepared.request
+    is_in_memory = not all(isinstance(sample, str | os.PathLike) for sample in request.samples)
+    if is_in_memory or request.shape_set or prepared.unused_names:  # a set grows; flags can be others' too
+        return None
+    with contextlib.suppress(OSError, UnicodeError):
+        return str(Path.cwd()).encode().decode()
+    return None

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, case, exists, insert, select, update
 from sqlalchemy.exc import IntegrityError
 
-from farm.db import blobs, counters
+from farm.db import blobs, counters, receipts
 from farm.db.database import NOW, Database
 from farm.db.tables import LIVE, attempts, batches, builds, jobs
 from farm.records.base import digest_of
@@ -37,11 +37,18 @@ class NewJob:
     priority: int
     batch_id: str | None
     place: int
+    submitter: str | None = None
+    asked: dict[str, Any] | None = None
+    id: str | None = None  # by default a random one
 
 
-def create_batch(database: Database, name: str, size: int = 1) -> str:
-    batch_id = f"batch-{secrets.token_hex(5)}"
-    database.write(insert(batches).values(id=batch_id, name=name, size=size, created_at=NOW))
+def create_batch(
+    database: Database, name: str, size: int = 1, submitter: str | None = None, key: str | None = None
+) -> str:
+    """The same `key` gives the same batch."""
+    batch_id = f"batch-{digest_of(submitter, name, size, key or secrets.token_hex())[:10]}"
+    row = {"id": batch_id, "name": name, "size": size, "submitter": submitter, "created_at": NOW}
+    database.write(database.insert(batches).values(**row).on_conflict_do_nothing())
     return batch_id
 
 
@@ -77,9 +84,11 @@ def answer_from_cache(database: Database, job: NewJob, build_id: int) -> str | N
         return job_id
 
 
-def cancel(database: Database, job_id: str) -> bool:
+def cancel(database: Database, job_id: str, receipt: str | None = None) -> bool:
     """Cancel a job, and its build unless another job waits for it. False means that it had ended."""
     with database.transaction() as connection:
+        if receipts.is_repeat(database, connection, receipt):
+            return True
         build_id = connection.scalar(select(jobs.c.build_id).where(jobs.c.id == job_id))
         connection.execute(select(builds.c.id).where(builds.c.id == build_id).with_for_update())
         # A job that is on another build by now had ended, and a retry came after this cancel.
@@ -87,6 +96,7 @@ def cancel(database: Database, job_id: str) -> bool:
             jobs.c.id == job_id, jobs.c.build_id == build_id, jobs.c.state.in_(LIVE)
         )
         if not connection.execute(live_job.values(state="cancelled", finished_at=NOW)).rowcount:
+            connection.rollback()
             return False
         is_needed = exists().where(jobs.c.build_id == build_id, jobs.c.state.in_(LIVE))
         unneeded = update(builds).where(builds.c.id == build_id, ~is_needed)
@@ -98,14 +108,18 @@ def cancel(database: Database, job_id: str) -> bool:
         return True
 
 
-def retry(database: Database, job_id: str, tries: int, pool: str | None) -> bool:
+def retry(database: Database, job_id: str, tries: int, pool: str | None, receipt: str | None = None) -> bool:
     """Queue a failed or cancelled job again, under its id. False means that it is neither."""
     has_ended = (jobs.c.id == job_id) & jobs.c.state.in_(("failed", "cancelled"))
-    ended = select(builds, jobs.c.earlier_builds, jobs.c.priority.label("job_priority"))
+    own = (jobs.c[name].label(f"job_{name}") for name in ("priority", "state", "finished_at", "pauses"))
+    ended = select(builds, jobs.c.earlier_builds, *own, NOW.label("now"))
     ended = ended.join_from(jobs, builds).where(has_ended)
     try:
         with database.transaction() as connection:
+            if receipts.is_repeat(database, connection, receipt):
+                return True
             if (old := connection.execute(ended).first()) is None:
+                connection.rollback()
                 return False
             spec = BuildSpec.model_validate(old.spec)
             wanted = NewBuild(
@@ -114,8 +128,11 @@ def retry(database: Database, job_id: str, tries: int, pool: str | None) -> bool
             build = _join_or_start(database, connection, wanted)
             earlier = old.earlier_builds if build.id == old.id else [*old.earlier_builds, old.id]
             again = {"build_id": build.id, "state": build.state, "error": None, "finished_at": None}
+            again["pauses"] = [*(old.job_pauses or ()), [old.job_finished_at, old.now]]
+            again["paused_seconds"] = jobs.c.paused_seconds + (old.now - old.job_finished_at)
             unchanged = update(jobs).where(has_ended, jobs.c.build_id == old.id)
             if connection.execute(unchanged.values(earlier_builds=earlier, **again)).rowcount:
+                counters.add(database, connection, {(counters.RETRIES, old.job_state): 1})
                 return True
             connection.rollback()  # another retry came first
     except IntegrityError:
@@ -165,7 +182,7 @@ def _join_or_start(database: Database, connection: Connection, wanted: NewBuild)
 
 
 def _insert_job(connection: Connection, job: NewJob, **state: Any) -> str:
-    job_id = secrets.token_hex(6)
-    fields = {"id": job_id, "pinned": False, "earlier_builds": [], **vars(job)}
+    job_id = job.id or secrets.token_hex(6)
+    fields = {**vars(job), "id": job_id, "pinned": False, "earlier_builds": []}
     connection.execute(insert(jobs).values(created_at=NOW, **state), fields)
     return job_id

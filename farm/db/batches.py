@@ -1,10 +1,11 @@
 """What became of each batch, counting the jobs that it never got and those that `farm gc` removed."""
 
 from collections import Counter
+from typing import Any
 
 from sqlalchemy import Select, func, literal, select, union_all
 
-from farm.db import holds
+from farm.db import holds, lapsed
 from farm.db.database import Database
 from farm.db.tables import batches, jobs, removed_jobs
 from farm.errors import InputError
@@ -38,13 +39,19 @@ def _summaries(database: Database, chosen: Select[tuple[object, ...]]) -> list[B
         being_submitted = holds.batches_being_submitted(connection)
         tallies: dict[str, Counter[str]] = {row.id: Counter() for row in rows}
         removed: Counter[str] = Counter()
-        counts = (
-            select(table.c.batch_id, table.c.state, table.c.cached, literal(table is jobs), func.count())
-            .where(table.c.batch_id.in_(tallies))
-            .group_by(table.c.batch_id, table.c.state, table.c.cached)
-            for table in (jobs, removed_jobs)
-        )
-        for batch_id, state, cached, is_kept, count in connection.execute(union_all(*counts)):
+        each = union_all(
+            *(
+                select(
+                    table.c.batch_id,
+                    state.label("state"),
+                    table.c.cached,
+                    literal(table is jobs).label("kept"),
+                ).where(table.c.batch_id.in_(tallies))
+                for table, state in ((jobs, lapsed.JOB_STATE), (removed_jobs, removed_jobs.c.state))
+            )
+        ).subquery()
+        counts: Any = select(*each.c, func.count()).group_by(*each.c)
+        for batch_id, state, cached, is_kept, count in connection.execute(counts):
             tallies[batch_id]["cached" if cached else state] += count
             removed[batch_id] += 0 if is_kept else count
     found = []
@@ -61,6 +68,7 @@ def _summaries(database: Database, chosen: Select[tuple[object, ...]]) -> list[B
                 size=tally.total(),
                 jobs=dict(tally),
                 removed=removed[row.id],
+                submitter=row.submitter,
             )
         )
     return found

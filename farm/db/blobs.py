@@ -37,6 +37,33 @@ def stamps(database: Database, wanted: Iterable[Blob]) -> dict[str, str | None]:
     return {row.sha256: row.stamp for row in database.rows(query)}
 
 
+def sizes(database: Database, wanted: Iterable[Blob]) -> dict[str, int]:
+    """Of those that were stored whole, and have not been found damaged since."""
+    known = select(blobs.c.sha256, blobs.c.bytes).where(blobs.c.stamp.is_not(None))
+    return {
+        row.sha256: row.bytes
+        for row in database.rows(known.where(blobs.c.sha256.in_([b.sha256 for b in wanted])))
+    }
+
+
+def confirm(database: Database, blob: Blob, stamp: str | None) -> None:
+    """Until its content has been checked, a blob's size is only what somebody said."""
+    database.write(update(blobs).where(blobs.c.sha256 == blob.sha256).values(stamp=stamp, bytes=blob.bytes))
+
+
+def find(database: Database, sha256: str) -> tuple[Blob, bool] | None:
+    """A blob that some build has, and whether the dashboard offers it as a download."""
+    is_offered = artifacts.c.kind.in_(("onnx", "reproducer")) | (
+        artifacts.c.kind.not_in(INPUT_KINDS) & (builds.c.state == "succeeded")
+    )
+    query = (
+        select(artifacts.c.bytes, is_offered).join_from(artifacts, builds).where(artifacts.c.sha256 == sha256)
+    )
+    for size, offered in database.rows(query.order_by(is_offered.desc()).limit(1)):
+        return Blob(sha256=sha256, bytes=size), bool(offered)
+    return None
+
+
 def set_stamps(database: Database, known_good: dict[str, str | None]) -> None:
     with database.transaction() as connection:
         for sha256, stamp in sorted(known_good.items()):

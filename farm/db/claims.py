@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, Connection, Row, Update, and_, exists, ins
 
 from farm.db import blobs, counters, presence
 from farm.db.database import NOW, Database
+from farm.db.lapsed import worker_lost
 from farm.db.tables import attempts, builds, jobs, logs
 from farm.db.waiting import JOB_ID
 from farm.records.reports import StageTiming
@@ -108,9 +109,8 @@ def expire_leases(database: Database, early_seconds: float = 0) -> "list[Row[*tu
     for build in database.rows(silent):
         if not (build.is_over or presence.is_gone(database, build.worker)):
             continue
-        message = f"worker {build.worker} stopped answering during the build"
-        lost = Failure(code="worker-lost", message=message, hint="see that worker's log, then `farm retry`")
-        outcome, progress = Outcome(failure=lost, may_retry=True), Progress(log=f"error: {message}\n")
+        lost = worker_lost(build.worker)
+        outcome, progress = Outcome(failure=lost, may_retry=True), Progress(log=f"error: {lost.message}\n")
         with database.transaction() as connection:
             if _end_attempt(
                 database, connection, _fence(build.id, build.attempt) & lapsed, outcome, progress

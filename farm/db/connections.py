@@ -13,7 +13,7 @@ from farm.settings import Settings, redact
 
 
 class Connections:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, idle_connections: int = 2) -> None:
         self.url = _parse_url(settings)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         if self.is_sqlite:
@@ -21,7 +21,7 @@ class Connections:
         else:
             from farm.db.postgresql import open_postgresql
 
-            self.engine = open_postgresql(self.url, settings.lease_seconds)
+            self.engine = open_postgresql(self.url, settings.lease_seconds, idle_connections)
 
     def __str__(self) -> str:
         return redact(self.url.render_as_string(hide_password=True))
@@ -96,7 +96,7 @@ def _open_sqlite(url: URL) -> Engine:
     hint = "set FARM_HOME to a folder that you can write to"
     with on_os_error(f"cannot make {folder}", hint, UnreachableError):
         folder.mkdir(parents=True, exist_ok=True)
-    engine = create_engine(url, connect_args={"timeout": 30, "isolation_level": None})
+    engine = create_engine(url, connect_args={"timeout": 30, "isolation_level": None}, max_overflow=60)
 
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _: Any) -> None:

@@ -8,6 +8,7 @@ from farm.db.database import Database
 from farm.db.tables import counters
 
 JOBS = "jobs"  # finished, by outcome: built, cached, failed or cancelled
+RETRIES = "retries"  # of those, the ones that were queued again, by the same outcomes
 FAILURES = "failures"  # failed attempts, by error code
 SECONDS_SAVED = "seconds_saved"  # build time that cached jobs did not spend; no label
 STAGE_SECONDS = "stage_seconds"  # by stage

@@ -31,8 +31,8 @@ NOW = _Now()  # by the database's clock, since machines' clocks disagree
 
 
 class Database(Connections):
-    def __init__(self, settings: Settings, *, check_schema: bool = True) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: Settings, *, check_schema: bool = True, idle_connections: int = 2) -> None:
+        super().__init__(settings, idle_connections)
         if check_schema:
             require_current(self)
 

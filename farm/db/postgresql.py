@@ -44,9 +44,11 @@ class _Connection(psycopg.Connection[Any]):
         raise psycopg.OperationalError(f"no answer in {seconds:.0f} s")
 
 
-def open_postgresql(url: URL, lease_seconds: float) -> Engine:
+def open_postgresql(url: URL, lease_seconds: float, idle_connections: int = 2) -> Engine:
     unset = {name: value for name, value in _DEFAULTS.items() if name not in url.query}
-    engine = create_engine(url, connect_args=unset, pool_pre_ping=True, pool_size=2, max_overflow=30)
+    engine = create_engine(
+        url, connect_args=unset, pool_pre_ping=True, pool_size=idle_connections, max_overflow=30
+    )
     # Each limit outlasts the one before: a frozen worker loses its locks, a wait for a lock ends, and only
     # then does the server count as stalled.
     idle, lock_wait, patience = max(lease_seconds, 10), lease_seconds * 1.2, max(lease_seconds * 4 / 3, 2)

@@ -4,20 +4,21 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, case, func, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, and_, case, func, or_, select
 
-from farm.db import blobs
+from farm.db import blobs, lapsed
 from farm.db.database import NOW, Database
-from farm.db.tables import attempts, batches, builds, jobs, logs
+from farm.db.tables import LIVE, attempts, batches, builds, jobs, logs
 from farm.errors import InputError
+from farm.records.orders import Asked
 from farm.records.reports import AttemptReport, JobReport, JobStatus
-from farm.records.spec import BuildSpec
 
 _IDS_A_QUERY = 500
 _STATUS = (
-    *(jobs.c[name] for name in ("id", "name", "state", "target", "cached")),
-    case((jobs.c.state == "running", builds.c.stage)).label("stage"),
-    (func.coalesce(jobs.c.finished_at, NOW) - jobs.c.created_at).label("seconds"),
+    *(jobs.c[name] for name in ("id", "name", "target", "cached")),
+    lapsed.JOB_STATE.label("state"),
+    case((lapsed.JOB_STATE == "running", builds.c.stage)).label("stage"),
+    (func.coalesce(jobs.c.finished_at, NOW) - jobs.c.created_at - jobs.c.paused_seconds).label("seconds"),
 )
 
 
@@ -47,17 +48,28 @@ def list_jobs(
     state: str | None = None,
     name: str | None = None,
     target: str | None = None,
+    submitter: str | None = None,
+    search: str | None = None,
     limit: int | None = None,
     offset: int = 0,
 ) -> list[str]:
-    """Ids, the newest first. A `*` in the name stands for any text."""
+    """Ids, the newest first. A `*` in the name stands for any text.
+
+    `search` is a part of a name, in any letter case, or the start of a job's or a batch's id.
+    """
     query = select(jobs.c.id).order_by(jobs.c.number.desc()).limit(limit).offset(offset)
     if state == "cached":
         query, state = query.where(jobs.c.cached), "succeeded"
+    elif state in LIVE:
+        query, state = query.where(jobs.c.state.in_(LIVE), lapsed.JOB_STATE.in_([state])), None
     if name and "*" in name:
-        query = query.where(jobs.c.name.like(re.sub(r"([%_/])", r"/\1", name).replace("*", "%"), escape="/"))
-        name = None
-    wanted = {jobs.c.state: state, jobs.c.name: name, jobs.c.target: target}
+        query, name = query.where(_is_named(name)), None
+    if search:
+        is_named = _is_named(search if "*" in search else f"*{search}*")
+        is_id = re.fullmatch(r"(batch-)?[0-9a-f]{4,12}", search.lower())
+        ids = (column.startswith(search.lower()) for column in (jobs.c.id, jobs.c.batch_id) if is_id)
+        query = query.where(or_(is_named, *ids))
+    wanted = {jobs.c.state: state, jobs.c.name: name, jobs.c.target: target, jobs.c.submitter: submitter}
     return database.column(query.where(*(column == v for column, v in wanted.items() if v)))
 
 
@@ -75,7 +87,7 @@ def statuses(database: Database, job_ids: Sequence[str]) -> list[JobStatus]:
 
 def routes_of_queued(database: Database, job_ids: Sequence[str]) -> dict[str, str]:
     with database.reading() as connection:
-        rows = _rows(connection, select(jobs.c.id, jobs.c.state, builds.c.route), job_ids)
+        rows = _rows(connection, select(jobs.c.id, lapsed.JOB_STATE.label("state"), builds.c.route), job_ids)
         return {row.id: row.route for row in rows if row.state == "queued"}
 
 
@@ -84,9 +96,12 @@ def reports(database: Database, job_ids: Sequence[str]) -> list[JobReport]:
     query = select(
         *_STATUS,
         *(jobs.c[name] for name in more),
+        jobs.c.submitter,
+        jobs.c.pauses,
         jobs.c.batch_id.label("batch"),
         jobs.c.build_id.label("build"),
         builds.c.result,
+        case((lapsed.HAS_LAPSED, builds.c.lease_until)).label("lapsed_at"),
     )
     found = []
     with database.reading() as connection:
@@ -101,11 +116,11 @@ def reports(database: Database, job_ids: Sequence[str]) -> list[JobReport]:
     return found
 
 
-def spec_and_flags(database: Database, job_id: str) -> tuple[BuildSpec, list[str]]:
-    """What a job asked for, and the flags that gave its shapes."""
+def asked(database: Database, job_id: str) -> Asked:
+    query = select(jobs.c.id, jobs.c.asked, jobs.c.shape_flags, builds.c.spec, builds.c.timeout)
     with database.reading() as connection:
-        [row] = _rows(connection, select(jobs.c.id, builds.c.spec, jobs.c.shape_flags), [job_id])
-    return BuildSpec.model_validate(row.spec), row.shape_flags
+        [row] = _rows(connection, query, [job_id])
+    return Asked.model_validate(row._asdict() | (row.asked or {}))
 
 
 def log_after(database: Database, job_id: str, position: int) -> tuple[str, int]:
@@ -126,7 +141,7 @@ def _report(row: Row[Any], artifacts: Any, tried: dict[int, list[Row[Any]]]) -> 
         if (attempt.finished_at or float("inf")) > row.created_at
         and attempt.started_at <= (row.finished_at or float("inf"))
     ]
-    history = [AttemptReport.model_validate(a._asdict() | {"number": n}) for n, a in enumerate(own, 1)]
+    history = [_attempt(attempt, number, row.lapsed_at) for number, attempt in enumerate(own, 1)]
     has_result = row.state in ("succeeded", "failed")
     return JobReport.model_validate(
         ((row.result or {}) if has_result else {})
@@ -136,9 +151,29 @@ def _report(row: Row[Any], artifacts: Any, tried: dict[int, list[Row[Any]]]) -> 
             "attempts": len(history),
             "history": history,
             "timings": row.timings or (),
+            "pauses": row.pauses or (),
             "waiting": None,
         }
     )
+
+
+def _attempt(attempt: Row[Any], number: int, lapsed_at: float | None) -> AttemptReport:
+    fields = attempt._asdict() | {"number": number}
+    if lapsed_at and attempt.outcome is None:
+        lost = lapsed.worker_lost(attempt.worker)
+        fields |= {"outcome": "failed", "error": lost, "finished_at": max(lapsed_at, attempt.started_at)}
+    return AttemptReport.model_validate(fields)
+
+
+def _is_named(pattern: str) -> ColumnElement[bool]:
+    """In any letter case. SQLite knows the cases of ASCII alone, as does PostgreSQL in some locales."""
+    like = re.sub(r"[^\x00-\x7f]", "_", re.sub(r"([%_/])", r"/\1", pattern)).replace("*", "%")
+    spelt_out = (
+        "".join(f"({'|'.join(map(re.escape, sorted({c, c.lower(), c.upper()})))})" for c in part)
+        for part in pattern.split("*")
+        if not part.isascii()
+    )
+    return and_(jobs.c.name.ilike(like, escape="/"), *map(jobs.c.name.regexp_match, spelt_out))
 
 
 def _rows(connection: Connection, query: Select[Any], job_ids: Sequence[str]) -> list[Row[Any]]:

@@ -6,7 +6,7 @@ from farm.db.connections import Connections
 from farm.errors import UnreachableError
 
 # Revisions are numbered, so that an older release can tell a newer schema without loading Alembic.
-REVISION = "0003"
+REVISION = "0004"
 _UPGRADE_LOCK = 0x6661726D
 
 

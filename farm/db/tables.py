@@ -90,6 +90,7 @@ batches = Table(
     _required("name", Text),
     _required("created_at", Double),
     _required("size", Integer, server_default="1"),  # how many jobs were asked for
+    Column("submitter", Text),
 )
 
 # How the jobs of a batch ended that `farm gc` has removed.
@@ -133,12 +134,17 @@ jobs = Table(
     Column("timings", _Json),
     _required("created_at", Double),
     Column("finished_at", Double),
+    Column("submitter", Text),  # a token's name, or "local:USER" for a client that has the database
+    Column("asked", _Json),  # what repeating it takes, beyond its build's spec
+    Column("pauses", _Json),  # for each retry, when the job had ended and when it was queued again
+    _required("paused_seconds", Double, server_default="0"),
     CheckConstraint(_STATES, name="state"),
     CheckConstraint("(finished_at IS NULL) = (state IN ('queued', 'running'))", name="finished"),
     CheckConstraint("(error IS NOT NULL) = (state = 'failed')", name="error"),
     Index(None, "state", "number"),
     Index(None, "name", "number"),
     Index(None, "target", "number"),
+    Index(None, "submitter", "number"),
     sqlite_autoincrement=True,
 )
 
@@ -148,7 +154,7 @@ attempts = Table(
     _build_id(primary_key=True),
     Column("number", Integer, primary_key=True, autoincrement=False),
     _required("worker", Text),
-    _required("started_at", Double),
+    _required("started_at", Double, index=True),
     Column("finished_at", Double),
     Column("outcome", Text),
     Column("error", _Json),
@@ -240,6 +246,7 @@ shape_sets = Table(
     Column("id", _Serial, primary_key=True),
     _required("name", Text, unique=True),
     _required("created_at", Double),
+    Column("submitter", Text),  # who made it
 )
 
 shape_counts = Table(
@@ -252,4 +259,22 @@ shape_counts = Table(
     _required("tensor_values", _Json),
     _required("count", BigInteger),
     UniqueConstraint("set_id", "digest"),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("name", Text, primary_key=True),
+    _required("digest", Text, unique=True),  # of the secret
+    _required("read_only", Boolean),
+    _required("created_at", Double),
+    Column("expires_at", Double),
+    Column("revoked_at", Double),
+)
+
+receipts = Table(
+    "receipts",
+    metadata,
+    Column("key", Text, primary_key=True),
+    _required("created_at", Double, index=True),
 )

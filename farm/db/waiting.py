@@ -1,13 +1,17 @@
 """The builds that wait for a worker, and which of them the broker has been told of."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, func, or_, select, update
 
 from farm.db.database import NOW, Database
+from farm.db.lapsed import HAS_LAPSED
 from farm.db.tables import attempts, builds, jobs
 
+_STARTS_REMEMBERED = 200
 _QUEUED = builds.c.state == "queued"
 _DUE = builds.c.not_before <= NOW
 JOB_ID = select(func.min(jobs.c.id)).where(jobs.c.build_id == builds.c.id).scalar_subquery().label("job_id")
@@ -32,8 +36,8 @@ def any_running(database: Database) -> bool:
 def next_job(database: Database, wanted_routes: Collection[str], pool: str | None) -> str | None:
     """A job of the most urgent submission. A submission is a batch, or a job that came alone.
 
-    Among equals, the one with the fewest builds running goes first, and then the one that has waited longest
-    since it came or last started a build.
+    Among equals, submitters take turns, and then each one's submissions do. The turn is that of the one with
+    the fewest builds running, and then of the one that has waited longest since it came or last started one.
     """
     if not wanted_routes:
         return None
@@ -42,14 +46,15 @@ def next_job(database: Database, wanted_routes: Collection[str], pool: str | Non
         builds.c.priority
         == select(func.min(builds.c.priority)).where(is_ready).correlate(None).scalar_subquery()
     )
-    # The jobs that came alone form one group, since only the oldest of them can be next.
-    heads = select(
-        jobs.c.batch_id, func.min(builds.c.id).label("id"), func.min(builds.c.created_at).label("since")
-    )
+    # A submitter's jobs that came alone form one group, since only the oldest of them can be next.
+    groups = (jobs.c.submitter, jobs.c.batch_id)
+    heads = select(*groups, func.min(builds.c.id).label("id"), func.min(builds.c.created_at).label("since"))
     heads = heads.join_from(builds, jobs).where(is_ready, urgent, jobs.c.finished_at.is_(None))
     with database.reading() as connection:
-        if not (rivals := connection.execute(heads.group_by(jobs.c.batch_id)).all()):
+        if not (rivals := connection.execute(heads.group_by(*groups)).all()):
             return None
+        if len({rival.submitter for rival in rivals}) > 1:
+            rivals = _of_next_submitter(connection, rivals)
         served = _served(connection, [r.batch_id for r in rivals if r.batch_id]) if len(rivals) > 1 else {}
         first = min(rivals, key=lambda rival: (*served.get(rival.batch_id, (0, rival.since)), rival.id))
         job_id: str | None = connection.scalar(
@@ -70,6 +75,13 @@ def last_errors(database: Database, job_ids: Collection[str]) -> dict[str, str]:
         for row in rows
         if row.id in job_ids
     }
+
+
+def lost_workers(database: Database, job_ids: Collection[str]) -> dict[str, str]:
+    """For each of these jobs whose lease has run out with nobody there to see it, its worker."""
+    query = select(jobs.c.id, builds.c.worker).join_from(builds, jobs)
+    rows = database.rows(query.where(builds.c.state == "running", HAS_LAPSED))
+    return {row.id: row.worker for row in rows if row.id in job_ids}
 
 
 def take_unsent(database: Database, job_id: str | None = None) -> list[Message]:
@@ -106,6 +118,23 @@ def mark_unsent(database: Database, route: str, priority: int, before: float, ag
 def put_back(database: Database, job_id: str) -> None:
     """Have a job's message sent again, if it still waits."""
     database.write(update(builds).where(_of_job(job_id), _QUEUED).values(sent_at=None))
+
+
+def _of_next_submitter(connection: Connection, rivals: Sequence[Any]) -> list[Any]:
+    busy = select(jobs.c.submitter, jobs.c.build_id).where(jobs.c.state == "running")
+    running = Counter(name for name, _ in set(connection.execute(busy)))
+    # The latest starts are enough: whoever has had none of them has waited longer than those who have.
+    latest = select(attempts.c.build_id, attempts.c.started_at).order_by(attempts.c.started_at.desc())
+    starts = latest.limit(_STARTS_REMEMBERED).subquery()
+    served = select(jobs.c.submitter, starts.c.started_at).join_from(
+        starts, jobs, jobs.c.build_id == starts.c.build_id
+    )
+    served = served.where(jobs.c.created_at <= starts.c.started_at).order_by(starts.c.started_at)
+    last_start = {row.submitter: row.started_at for row in connection.execute(served)}
+    first = min(
+        rivals, key=lambda r: (running[r.submitter], max(r.since, last_start.get(r.submitter, 0)), r.id)
+    )
+    return [rival for rival in rivals if rival.submitter == first.submitter]
 
 
 def _served(connection: Connection, batch_ids: list[str]) -> dict[str, tuple[int, float]]:

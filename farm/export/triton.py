@@ -6,7 +6,6 @@ from pathlib import Path
 
 from farm.client.backend import Backend
 from farm.client.fetching import file_name, require_engine
-from farm.db import queries
 from farm.errors import InputError, listed
 from farm.export.batching import gap_in_profiles
 from farm.export.profile_choice import lost_profiles
@@ -39,7 +38,7 @@ def export_models(
     batching: bool | None = None,
     force: bool = False,
 ) -> list[ExportedModel]:
-    groups = _by_folder(queries.reports(backend.database, job_ids), name)
+    groups = _by_folder(backend.reports(job_ids), name)
     models = [_Model(backend, folder, reports, batching) for folder, reports in groups.items()]
     try:
         repository.mkdir(parents=True, exist_ok=True)
@@ -48,7 +47,7 @@ def export_models(
             for model in () if force else models:
                 folders[model].check_config(model.config)
             staged = {
-                model: staging.enter_context(folder.staged(backend.archive, model.files))
+                model: staging.enter_context(folder.staged(backend, model.files))
                 for model, folder in folders.items()
                 if not folder.latest_holds({plan: model.files[plan] for plan in model.plans})
             }
@@ -68,7 +67,7 @@ class _Model:
             _require_one_engine(report)
         self.name = name
         self.reports = list({(r.target, _artifact(r, "engine").sha256): r for r in reports}.values())
-        self._specs = {r.id: queries.spec_and_flags(backend.database, r.id)[0] for r in self.reports}
+        self._specs = {r.id: backend.asked(r.id).spec for r in self.reports}
         self.plans: dict[str, JobReport] = {}
         self.files: dict[str, Blob] = {}
         by_capability: dict[int, str] = {}

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from farm.client.backend import Backend
 from farm.errors import InputError
 from farm.export.triton_config import MEMORY_BY_PROFILE
 from farm.host.digests import hash_file
 from farm.records.spec import Blob
-from farm.store.archive import Archive
 from farm.store.partial_files import replacing
 
 CONFIG_FILE = "config.pbtxt"
@@ -58,15 +58,15 @@ class ModelFolder:
         return copy
 
     @contextmanager
-    def staged(self, archive: Archive, files: Mapping[str, Blob]) -> Iterator[Path]:
+    def staged(self, source: Backend, files: Mapping[str, Blob]) -> Iterator[Path]:
         """The files in a folder that Triton passes over. Unless it is made a version, it is removed."""
         partial = self.path / ".next.partial"
         shutil.rmtree(partial, ignore_errors=True)  # of an export that was killed; ours has the lock
         partial.mkdir(parents=True)
         try:
-            with archive.noting_damage():
-                for name, blob in files.items():
-                    archive.store.get(blob, partial / name)
+            for name, blob in files.items():
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                source.copy_out(blob, partial / name, name)
             yield partial
         finally:
             shutil.rmtree(partial, ignore_errors=True)

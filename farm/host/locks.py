@@ -31,6 +31,11 @@ def try_lock(path: Path, *, shared: bool = False) -> Lock | None:
     return _try(_open(path), shared)
 
 
+def try_lock_open(descriptor: int) -> Lock | None:
+    """For a file that the caller has opened. It is closed if somebody else has the lock."""
+    return _try(descriptor, shared=False)
+
+
 def is_held(path: Path) -> bool:
     """Whether somebody has the lock to themselves."""
     try:

@@ -2,12 +2,15 @@
 
 import shlex
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from farm.records.manifest import Manifest
+from farm.records.orders import Asked
 from farm.records.profile import profile_flags
 from farm.records.reports import JobReport
+from farm.records.request import DEFAULT_PRIORITY, DEFAULT_TIMEOUT_SECONDS
 from farm.records.results import BuildResult
-from farm.records.spec import BuilderOptions, BuildSpec, GraphOptions, StoredModel, VerifyOptions
+from farm.records.spec import BuilderOptions, GraphOptions, StoredModel, VerifyOptions
 
 _PLANNING_FLAGS = {"--strategy", "--max-profiles", "--headroom", "--pad"}
 
@@ -18,12 +21,37 @@ def submit_line(manifest: Manifest, target: str | None = None) -> str:
     return join_line(manifest.source, target or manifest.target, [*_shape_flags(manifest), *options])
 
 
-def repeat_line(report: JobReport, spec: BuildSpec, shape_flags: Sequence[str]) -> str:
-    """The line that repeats a job. Samples that were passed in memory give way to their profiles."""
-    if not set(shape_flags[::2]) - _PLANNING_FLAGS:
+def repeat_line(report: JobReport, asked: Asked, shape_flags: Sequence[str] | None = None) -> str:
+    """The line that repeats a job, from any folder. Where its own flags could not, it names the job."""
+    if shape_flags is None:
+        if asked.folder is None:
+            return stored_line(report, asked)
+        flags = asked.shape_flags
+        shape_flags = [
+            _from_folder(asked.folder, word) if before == "--samples" else word
+            for before, word in zip(("", *flags), flags, strict=False)
+        ]
+    elif not set(shape_flags[::2]) - _PLANNING_FLAGS:
         shape_flags = _shape_flags(report)
-    options = model_flags(spec.model) + option_flags(spec.graph, spec.builder, spec.verify)
-    return join_line(report.source, report.target, [*shape_flags, *options, "--name", report.name])
+    spec = asked.spec
+    options = model_flags(spec.model) + option_flags(spec.graph, spec.builder, asked.verify or spec.verify)
+    source = _from_folder(asked.folder, report.source)
+    return join_line(source, report.target, [*shape_flags, *options, *_job_flags(report, asked)])
+
+
+def stored_line(report: JobReport, asked: Asked) -> str:
+    """The line that repeats a job from what the farm has stored, and so on any machine."""
+    return shlex.join(["farm", "submit", "--repeat", report.id, *_job_flags(report, asked)])
+
+
+def _job_flags(report: JobReport, asked: Asked) -> list[str]:
+    flags = ["--priority", str(report.priority)] if report.priority != DEFAULT_PRIORITY else []
+    flags += ["--timeout", f"{asked.timeout:.15g}"] if asked.timeout != DEFAULT_TIMEOUT_SECONDS else []
+    return [*flags, "--name", report.name]
+
+
+def _from_folder(folder: str | None, path: str) -> str:
+    return path if folder is None or path.startswith("~") or "://" in path else str(PurePath(folder, path))
 
 
 def _shape_flags(result: BuildResult) -> list[str]:

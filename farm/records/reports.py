@@ -1,7 +1,9 @@
 """What the farm says of its jobs and workers. `--json` prints these."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from farm.records.base import Record
 from farm.records.capabilities import Capabilities
@@ -9,6 +11,7 @@ from farm.records.results import Artifact, BuildResult, Failure, ProfileTiming
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 BatchState = Literal["running", "succeeded", "failed", "cancelled", "incomplete"]
+_Word = Annotated[str | None, Field(max_length=200, pattern=r"^[^\x00]*$")]
 
 
 class StageTiming(Record):
@@ -35,7 +38,7 @@ class JobStatus(Record):
     target: str
     cached: bool
     stage: str | None
-    seconds: float  # since it was submitted, until it ended
+    seconds: float  # since it was submitted, until it ended, less the time that it lay ended before a retry
 
     @property
     def is_done(self) -> bool:
@@ -56,6 +59,20 @@ class JobReport(BuildResult, JobStatus):
     finished_at: datetime | None
     history: tuple[AttemptReport, ...]
     timings: tuple[ProfileTiming, ...]
+    submitter: str | None = None  # a token's name, or "local:USER" for a client that has the database
+    pauses: tuple[tuple[datetime, datetime], ...] = ()  # for each retry: when it had ended, and the retry
+
+
+class JobSearch(Record):
+    """Which jobs to list, the newest first."""
+
+    state: State | Literal["cached"] | None = None
+    name: _Word = None
+    target: _Word = None
+    submitter: _Word = None
+    search: _Word = None
+    limit: int = Field(default=20, ge=1, le=10_000)
+    offset: int = Field(default=0, ge=0, le=10**10)
 
 
 class BatchSummary(Record):
@@ -68,6 +85,7 @@ class BatchSummary(Record):
     # were not queued count as "submitting" while the submitter lives, and as "missing" from then on.
     jobs: dict[str, int]
     removed: int  # how many of them `farm gc` has removed
+    submitter: str | None = None
 
 
 class WorkerReport(Record):

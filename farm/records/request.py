@@ -48,6 +48,11 @@ def _names(value: Any) -> Any:
     return tuple(name.strip() for text in _several(value) for name in str(text).split(",") if name.strip())
 
 
+def joined_sets(value: Any) -> Any:
+    """Several shape sets go by one name, with commas between."""
+    return ",".join(map(str, value)) or None if isinstance(value, list | tuple) else value
+
+
 def _padded(value: Any) -> Any:
     return (AUTO,) * value if isinstance(value, bool) else _names(value)
 
@@ -86,7 +91,7 @@ class Request(Record):
     max_shapes: Texts = ()
     shapes: Texts = ()
     samples: Annotated[tuple[Any, ...], BeforeValidator(_several)] = ()
-    shape_set: str | None = None
+    shape_set: Annotated[str | None, BeforeValidator(joined_sets)] = None
     strategy: str | None = None
     max_profiles: int | None = None
     headroom: float | None = None

@@ -1,6 +1,8 @@
 """All that the user said of a model's shapes, checked, and ready to be planned on a worker."""
 
 import re
+from collections.abc import Sequence
+from itertools import pairwise
 
 from farm.errors import InputError
 from farm.records.base import Record
@@ -38,3 +40,13 @@ def check_set_name(name: str) -> str:
             "use up to 128 letters, digits, spaces and . _ - : / @ +, starting with a letter or digit",
         )
     return name
+
+
+def set_names(joined: str) -> list[str]:
+    """No set has a comma in its name, so several are written with commas between."""
+    return list(dict.fromkeys(name.strip() for name in joined.split(","))) if "," in joined else [joined]
+
+
+def sets_in(flags: Sequence[str]) -> list[str]:
+    """The shape sets that a job's shape flags name."""
+    return [name for flag, value in pairwise(flags) if flag == "--shape-set" for name in set_names(value)]

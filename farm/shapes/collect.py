@@ -27,6 +27,7 @@ class Collected:
     kept: tuple[DataSample, ...] = ()
     unused: tuple[str, ...] = ()  # names that this model lacks, with `ignore_unknown`
     warnings: tuple[str, ...] = ()  # about the files; the planner gives its own about the shapes
+    left_out: tuple[Observation, ...] = ()  # a shape set's requests that are not this model's
 
     def write_kept(self, folder: Path) -> list[Path]:
         """Write the samples kept for verification as .npz files by input name, in the model's types."""
@@ -90,7 +91,9 @@ def collect_shapes(
     dynamic = [tensor.name for tensor in model.tensors if needs_shape(tensor)]
     check_profile_count(request.strategy, len({tuple(row.shapes[name] for name in dynamic) for row in seen}))
     kept = _kept(matcher.data, model.tensors, request)
-    return Collected(model.signature, request, kept, tuple(model.unused), tuple(warnings))
+    return Collected(
+        model.signature, request, kept, tuple(model.unused), tuple(warnings), tuple(matcher.unmatched)
+    )
 
 
 def read_traffic(

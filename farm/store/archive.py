@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -46,6 +46,22 @@ class Archive:
             raise
         if uploaded:
             blobs.set_stamps(self.database, uploaded)
+
+    def keep_arriving(self, source: Path, chunks: Iterator[bytes], blob: Blob) -> None:
+        """Store an upload as it comes in. `chunks` raises before its end if the content is wrong."""
+        self.ownership.check(to_write=True)
+        reserve.set_aside(self.database)
+        blobs.hold(self.database, [blob])
+        self.store.put_arriving(source, chunks, blob)
+        blobs.confirm(self.database, blob, self.store.stamp(blob))
+
+    def lacking(self, wanted: Collection[Blob]) -> list[Blob]:
+        """Those that the store does not hold whole, at that size. The others are kept from `farm gc`."""
+        sizes = blobs.sizes(self.database, wanted)
+        known = [blob for blob in wanted if sizes.get(blob.sha256) == blob.bytes]
+        blobs.hold(self.database, known)
+        whole = set(known if self.are_whole(known) else (blob for blob in known if self.are_whole([blob])))
+        return [blob for blob in wanted if blob not in whole]
 
     def are_whole(self, wanted: Iterable[Blob]) -> bool:
         """Read only the blobs that were written to since they were last checked."""

@@ -42,6 +42,10 @@ class Store(ABC):
         """Store a file, all at once or not at all. `may_move` is for one that was just hashed."""
 
     @abstractmethod
+    def put_arriving(self, source: Path, chunks: Iterator[bytes], blob: Blob) -> None:
+        """Store a file while it is still written, and perhaps move it. `chunks` raises if it is wrong."""
+
+    @abstractmethod
     def stamp(self, blob: Blob) -> str | None:
         """A text that changes whenever the blob is written to, or None if it is not there."""
 
@@ -58,7 +62,8 @@ class Store(ABC):
     def remove_owner(self, owner: str) -> None: ...
 
     @abstractmethod
-    def _chunks(self, blob: Blob) -> Iterator[bytes]: ...
+    def unchecked(self, blob: Blob, start: int = 0) -> Iterator[bytes]:
+        """The content from an offset on, for a reader that checks the digest itself."""
 
     @abstractmethod
     def _files(self) -> Mapping[str, int]:
@@ -73,7 +78,7 @@ class Store(ABC):
 
     def read(self, blob: Blob) -> Iterator[bytes]:
         """The content. The last piece is held back until all of it is known to be right."""
-        yield from checked(self._chunks(blob), blob, DamagedBlobError(blob, "does not match its digest"))
+        yield from checked(self.unchecked(blob), blob, DamagedBlobError(blob, "does not match its digest"))
 
     def check(self, blob: Blob) -> None:
         for _ in self.read(blob):
@@ -106,8 +111,9 @@ def checked(chunks: Iterator[bytes], blob: Blob, error: FarmError) -> Iterator[b
     yield last
 
 
-def file_chunks(path: Path) -> Iterator[bytes]:
+def file_chunks(path: Path, start: int = 0) -> Iterator[bytes]:
     with path.open("rb", buffering=0) as file:
+        file.seek(start)
         while chunk := file.read(CHUNK_BYTES):
             yield chunk
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,6 +40,18 @@ class FolderStore(Store):
                     return
             with partial.open("wb") as file:
                 file.writelines(upload_chunks(source, blob))
+
+    def put_arriving(self, source: Path, chunks: Iterator[bytes], blob: Blob) -> None:
+        with self._plain_errors(), replacing(self.path(blob)) as partial:
+            drop_abandoned(partial.parent)
+            try:
+                partial.hardlink_to(source)
+            except OSError:  # it is on another disk
+                with partial.open("wb") as file:
+                    file.writelines(chunks)
+            else:
+                deque(chunks, maxlen=0)
+                source.unlink()  # before the stamp is taken, which this changes
 
     def stamp(self, blob: Blob) -> str | None:
         with self._plain_errors():
@@ -79,10 +92,10 @@ class FolderStore(Store):
                     sizes[path.name] = path.stat().st_size
         return sizes
 
-    def _chunks(self, blob: Blob) -> Iterator[bytes]:
+    def unchecked(self, blob: Blob, start: int = 0) -> Iterator[bytes]:
         with self._plain_errors():
             try:
-                yield from file_chunks(self.path(blob))
+                yield from file_chunks(self.path(blob), start)
             except FileNotFoundError:
                 raise DamagedBlobError(blob, f"is missing from {self}") from None
 

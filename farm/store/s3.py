@@ -97,8 +97,11 @@ class S3Store(Store):
         return self._name
 
     def put(self, source: Path, blob: Blob, *, may_move: bool = False) -> None:
+        self.put_arriving(source, upload_chunks(source, blob), blob)
+
+    def put_arriving(self, source: Path, chunks: Iterator[bytes], blob: Blob) -> None:
         with self._plain_errors():
-            bucket, chunks = self._bucket_for(blob), upload_chunks(source, blob)
+            bucket = self._bucket_for(blob)
             if blob.bytes <= _PART_BYTES:
                 obstore.put(bucket, blob.sha256, b"".join(chunks), use_multipart=False)
             else:
@@ -143,10 +146,11 @@ class S3Store(Store):
                 raise
         return {found["path"].rpartition("/")[2]: found["size"] for found in listed["objects"]}
 
-    def _chunks(self, blob: Blob) -> Iterator[bytes]:
+    def unchecked(self, blob: Blob, start: int = 0) -> Iterator[bytes]:
+        part: Any = {"range": {"offset": start}} if start else {}
         with self._plain_errors():
             try:
-                response = obstore.get(self._bucket_for(blob), blob.sha256)
+                response = obstore.get(self._bucket_for(blob), blob.sha256, options=part)
             except FileNotFoundError:
                 raise DamagedBlobError(blob, f"is missing from {self}") from None
             yield from map(bytes, response.stream(min_chunk_size=CHUNK_BYTES))

@@ -65,6 +65,10 @@ class Prepared:
         return self._shapes.warnings
 
     @property
+    def left_out(self) -> tuple[Observation, ...]:
+        return self._shapes.left_out
+
+    @property
     def expected_cost(self) -> float:
         """In proportion to the build's time: each further profile costs about half a build."""
         shapes = self._shapes.request

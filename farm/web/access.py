@@ -1,71 +1,115 @@
-"""Who may look, and what a browser may do with what it gets."""
+"""Who is asking, and what they may do."""
 
 import base64
-import ipaddress
 import re
 import secrets
+from dataclasses import dataclass
+from typing import Annotated
 
-from starlette.datastructures import Headers, MutableHeaders
-from starlette.responses import PlainTextResponse, Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from fastapi import Depends, Request
+from starlette.datastructures import Headers
 
-_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cross-Origin-Resource-Policy": "same-origin",
-    "Referrer-Policy": "no-referrer",
-    "Cache-Control": "private, no-cache",
-}
+from farm.db import tokens
+from farm.db.database import Database
+from farm.errors import AccessError, UnreachableError
+from farm.host.addresses import is_loopback
+from farm.records.protocol import read_only_error
 
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+_ASK = "ask the farm's operator for a new one: `farm token create NAME`"
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app = app
-        self._token = token
+class LoginError(AccessError):
+    code = "unauthorized"
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_headers(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
-            await send(message)
 
-        await (self._refusal(scope) or self._app)(scope, receive, send_with_headers)
+@dataclass(frozen=True)
+class Caller:
+    name: str | None = None  # None with FARM_SERVE_TOKEN, or with no token
+    read_only: bool = True
+    is_browser: bool = False
 
-    def _refusal(self, scope: Scope) -> Response | None:
-        headers = Headers(scope=scope)
-        if not self._token:
+    def as_writer(self) -> str:
+        if self.read_only or self.name is None:
+            raise read_only_error(self.name)
+        if self.is_browser:  # it would send its login along with a request that another site made
+            raise AccessError(
+                "a browser's login only reads",
+                "send the token as `Authorization: Bearer TOKEN`",
+                code="read-only",
+            )
+        return self.name
+
+
+class Gate:
+    def __init__(self, database: Database, serve_token: str | None) -> None:
+        self._database = database
+        self._serve_token = serve_token
+        self._needs_token = bool(serve_token) or tokens.any_made(database)
+
+    def admit(self, headers: Headers) -> Caller:
+        scheme, offered = _offered_token(headers.get("authorization", ""))
+        if self._serve_token and secrets.compare_digest(offered, self._serve_token.encode()):
+            return Caller()
+        if not self.needs_token():
             # Any web page can point a name of its own at 127.0.0.1, and would then be let in.
             if is_loopback(re.sub(r":\d*$", "", headers.get("host", "")).strip("[]")):
-                return None
-            return PlainTextResponse(
-                "error: without a token, this server answers only to localhost\n"
-                "hint:  to reach it by another name, or through a proxy, set FARM_SERVE_TOKEN\n",
-                403,
+                return Caller()
+            raise AccessError(
+                "without a token, this server answers only to localhost",
+                "to reach it by another name, or through a proxy, run `farm token create NAME` "
+                "or set FARM_SERVE_TOKEN",
             )
-        offered = _offered_token(headers.get("authorization", ""))
-        if scope["path"] == "/healthz" or secrets.compare_digest(offered, self._token.encode()):
-            return None
-        return PlainTextResponse(
-            "error: this server needs its token, FARM_SERVE_TOKEN\n"
-            "hint:  give it as the password, with any user name, or send `Authorization: Bearer TOKEN`\n",
-            401,
-            {"WWW-Authenticate": 'Basic realm="trt-farm", charset="UTF-8"'},
-        )
+        if not offered:
+            raise LoginError(
+                "this server needs a token",
+                "set FARM_TOKEN. In a browser, give the token as the password, with any user name; "
+                "from a program, send `Authorization: Bearer TOKEN`",
+            )
+        token = self._find(offered)
+        if token is None:
+            raise LoginError("this farm has no such token", f"check FARM_TOKEN and FARM_URL, or {_ASK}")
+        if token.state != "active":
+            ended = f"{'was revoked' if token.revoked_at else 'expired'} on"
+            when = token.revoked_at or token.expires_at
+            raise LoginError(
+                f"the token {token.name} {ended} {when:%Y-%m-%d at %H:%M} UTC", _ASK, code=token.state
+            )
+        return Caller(token.name, token.read_only, is_browser=scheme != "bearer")
+
+    def needs_token(self) -> bool:
+        """From a farm's first token on, since a proxy in front of it would make everybody look local."""
+        try:
+            self._needs_token = self._needs_token or tokens.any_made(self._database)
+        except UnreachableError:  # nothing can be read now, but for the page that says so
+            return False
+        return self._needs_token
+
+    def _find(self, secret: bytes) -> tokens.Token | None:
+        try:
+            return tokens.find(self._database, secret)
+        except UnreachableError:  # its message names the database, and this may be a stranger
+            hint = "try again in a moment, or tell the farm's operator"
+            raise UnreachableError("the server cannot reach its database", hint, code="database") from None
 
 
-def _offered_token(authorization: str) -> bytes:
+def _offered_token(authorization: str) -> tuple[str, bytes]:
     scheme, _, credentials = authorization.partition(" ")
-    if scheme.lower() == "bearer":
-        return credentials.strip().encode("latin-1")  # back to the bytes that were sent
+    if (scheme := scheme.lower()) == "bearer":
+        return scheme, credentials.strip().encode("latin-1")  # back to the bytes that were sent
     try:
-        return base64.b64decode(credentials).partition(b":")[2] if scheme.lower() == "basic" else b""
+        return scheme, base64.b64decode(credentials).partition(b":")[2] if scheme == "basic" else b""
     except ValueError:
-        return b""
+        return scheme, b""
+
+
+async def _caller_of(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+async def _writer_of(request: Request) -> str:
+    return (await _caller_of(request)).as_writer()
+
+
+TheCaller = Annotated[Caller, Depends(_caller_of)]
+Writer = Annotated[str, Depends(_writer_of)]

@@ -17,7 +17,7 @@ from farm.web.rendering import AsciiJson
 router = APIRouter()
 
 
-@router.api_route("/healthz", methods=["GET", "HEAD"])
+@router.get("/healthz")
 def health(reader: TheReader) -> Response:
     """Open to all, so it says no more than this."""
     try:
@@ -75,7 +75,11 @@ class _FarmCollector(Collector):
     def _totals(self, farm: overview.Overview) -> Iterator[Metric]:
         totals = counters.read(self._database)
         failures = totals.get(counters.FAILURES, {})
-        yield _labelled(CounterMetricFamily, "farm_jobs", "Jobs that ended.", "outcome", farm.jobs)
+        # A counter never goes down, so here a job that is retried ends twice.
+        ended = {outcome: totals.get(counters.JOBS, {}).get(outcome, 0) for outcome in overview.OUTCOMES}
+        yield _labelled(CounterMetricFamily, "farm_jobs", "Jobs that ended.", "outcome", ended)
+        retries = sum(totals.get(counters.RETRIES, {}).values())
+        yield CounterMetricFamily("farm_retries", "Jobs that had ended, and were queued again.", retries)
         yield _labelled(CounterMetricFamily, "farm_failures", "Attempts that failed.", "code", failures)
         yield CounterMetricFamily("farm_cache_hits", "Jobs that needed no build.", farm.jobs["cached"])
         yield CounterMetricFamily("farm_cache_saved_seconds", "Build time saved.", farm.seconds_saved)

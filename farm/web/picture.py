@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from farm.records.padding import Padding, Router
@@ -12,44 +12,17 @@ from farm.records.shape_request import Observation
 from farm.records.signature import TensorSpec
 from farm.shapes.coverage import Coverage, measure_coverage
 from farm.shapes.dimensions import has_static_sizes
+from farm.web.labels import Label, spread
+from farm.web.scale import MARGIN, Scale
 from farm.web.shape_axes import Axis, find_axes
 
 MOST_DOTS = 1500  # past this, neighbours are merged
 MOST_BOXES = 24  # past this, only the busiest profiles are drawn
 MISS = -1
-_MARGIN = 5  # percent, on each side
 _SMALLEST_RADIUS, _LARGEST_RADIUS = 1.2, 13.0  # pixels
 
 # Two sizes, and the profile that takes the request: MISS if none does, None with no engine to ask.
 _Place = tuple[int, int, int | None]
-
-
-class Scale:
-    def __init__(self, label: str, values: Iterable[int], *, is_upward: bool = False) -> None:
-        ordered = sorted(values) or [0]
-        self.label = label
-        self._low, self._high = ordered[0], ordered[-1]
-        self._is_upward = is_upward
-        # On a linear scale, most of these would crowd into one corner.
-        middle = ordered[len(ordered) // 2]
-        self.is_log = self._low > 0 and self._high >= 32 * self._low and 6 * middle < self._high
-
-    def place(self, value: float) -> float:
-        low, at, high = (math.log(v) if self.is_log else v for v in (self._low, value, self._high))
-        share = (at - low) / (high - low) if high > low else 0.5
-        return round(_MARGIN + (100 - 2 * _MARGIN) * (1 - share if self._is_upward else share), 2)
-
-    def ticks(self) -> list[tuple[int, float]]:
-        """Both ends, and round values that keep clear of them."""
-        low, high = self._low, self._high
-        if self.is_log:
-            between = [2**n for n in range(0, high.bit_length(), math.ceil(math.log2(high / low) / 7))]
-        else:
-            step = 2 ** max(0, math.ceil(math.log2(max(high - low, 1) / 8)))
-            between = list(range(low - low % step, high, step))
-        first, last = sorted((self.place(low), self.place(high)))
-        clear = [value for value in between if first + 7 < self.place(value) < last - 7]
-        return [(value, self.place(value)) for value in sorted({low, *clear, high})]
 
 
 @dataclass(frozen=True)
@@ -70,6 +43,12 @@ class Box:
     width: float
     height: float
     opt: tuple[float, float]
+
+    @property
+    def label(self) -> Label:
+        """At its upper right corner. A point is drawn as a square, which the label has to clear."""
+        offset = (4, -4) if self.width or self.height else (20, -8)
+        return Label((self.profile,), round(self.left + self.width, 2), self.top, *offset)
 
 
 class Picture:
@@ -97,11 +76,17 @@ class Picture:
         self.dots: list[Dot] = []
         self.boxes: list[Box] = []
         self.steps: list[Box] = []  # for each exact profile, the requests that it holds once they are padded
-        self.undrawn = 0  # requests that lack an axis of the picture
+        self.labels: list[Label] = []
+        self.chosen: dict[str, str] = {}  # the axes, as an address names them
+        self._undrawn: list[Observation] = []  # requests that lack an axis of the picture
         if self.axes:
             across = _choose(self.axes, x)
             others = [axis for axis in self.axes if axis is not across]
-            self._draw(observations, inputs, across, _choose(others, y) if others else None)
+            up = _choose(others, y) if others else None
+            self.chosen = {"x": across.position} | ({"y": up.position} if up else {})
+            self._draw(observations, inputs, across, up)
+        self.undrawn = sum(seen.count for seen in self._undrawn)
+        self.commonest_undrawn = heapq.nlargest(10, self._undrawn, key=lambda seen: seen.count)
 
     def _draw(
         self, observations: Sequence[Observation], inputs: Sequence[TensorSpec], across: Axis, up: Axis | None
@@ -110,7 +95,7 @@ class Picture:
         for seen in observations:
             x, y = across.of(seen), up.of(seen) if up else 0
             if x is None or y is None:
-                self.undrawn += seen.count
+                self._undrawn.append(seen)
             else:
                 counts[x, y, self._taker(seen, inputs)] += seen.count
         self.is_histogram = up is None
@@ -119,12 +104,13 @@ class Picture:
             self.y = Scale(up.label, [*(y for _, y, _ in counts), *self._bounds(up)], is_upward=True)
         else:
             counts = Counter({(x, count, taker): count for (x, _, taker), count in counts.items()})
-            self.y = Scale("requests", [0, *counts.values()], is_upward=True)
+            self.y = Scale("requests", [0, *counts.values()], is_upward=True, may_be_log=False)
         self.dots = self._dots(counts)
         shares = self.coverage.shares if self.coverage else [0.0] * len(self.profiles)
         busiest = heapq.nlargest(MOST_BOXES, range(len(self.profiles)), key=shares.__getitem__)
         boxes = (self._box(index, across, up) for index in busiest)
         self.boxes = sorted(boxes, key=lambda box: -box.width * box.height)
+        self.labels = spread(box.label for box in self.boxes)
         exact = [index for index in sorted(busiest) if self.padding and is_exact(self.profiles[index])]
         self.steps = [self._step(index, exact, across, up) for index in reversed(exact)]
 
@@ -167,9 +153,7 @@ class Picture:
     def _box(self, index: int, across: Axis, up: Axis | None) -> Box:
         profile = self.profiles[index]
         left, opt_x, right = map(self.x.place, across.within(profile))
-        bottom, opt_y, top = (
-            map(self.y.place, up.within(profile)) if up else (100 - _MARGIN, 100 - _MARGIN, 0)
-        )
+        bottom, opt_y, top = map(self.y.place, up.within(profile)) if up else (100 - MARGIN, 100 - MARGIN, 0)
         return Box(index, left, top, round(right - left, 2), round(bottom - top, 2), (opt_x, opt_y))
 
     def _step(self, index: int, exact: Sequence[int], across: Axis, up: Axis | None) -> Box:
@@ -188,5 +172,5 @@ class Picture:
         return Box(index, left, box.top, round(box.left - left, 2), height, box.opt)
 
 
-def _choose(axes: Sequence[Axis], label: str) -> Axis:
-    return next((axis for axis in axes if axis.label == label), axes[0])
+def _choose(axes: Sequence[Axis], name: str) -> Axis:
+    return next((axis for axis in axes if name in (axis.label, axis.position, *axis.aliases)), axes[0])

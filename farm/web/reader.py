@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from fastapi import Depends, Query, Request
 from pydantic import BaseModel, Field
 
-from farm.client.backend import Backend
+from farm.client.direct import DirectBackend
 from farm.client.fetching import without_first_graph
 from farm.db import batches, overview, queries
 from farm.db.shape_sets import ShapeSets
 from farm.errors import InputError
-from farm.records.command import repeat_line
 from farm.records.reports import BatchSummary, JobReport, State
 from farm.records.results import Artifact
 from farm.records.shape_request import Observation
@@ -34,24 +33,26 @@ class Paging(BaseModel):
 
 
 class StateFilter(Paging):
-    state: State | Literal[""] = ""  # a form sends an empty field for "any"
+    state: State | Literal["cached", ""] = ""  # a form sends an empty field for "any"
 
 
 class JobFilter(StateFilter):
     name: str = Field(default="", max_length=200, pattern=r"^[^\x00]*$")
     target: str = Field(default="", max_length=50)
+    submitter: str = Field(default="", max_length=200, pattern=r"^[^\x00]*$")
+    search: str = Field(default="", max_length=200, pattern=r"^[^\x00]*$")
 
 
 class Reader:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: DirectBackend) -> None:
         self.backend = backend
         self.database = backend.database
         self.shape_sets = ShapeSets(self.database)
         # A job's spec never changes, can hold many shapes, and is wanted at each refresh of its page.
-        self.spec_and_flags = lru_cache(maxsize=4)(partial(queries.spec_and_flags, self.database))
+        self.asked = lru_cache(maxsize=4)(backend.asked)
 
     def job(self, reference: str) -> JobReport:
-        with _as_not_found():
+        with as_not_found():
             return self.reports([self.backend.find_job(reference)])[0]
 
     def reports(self, job_ids: Sequence[str]) -> list[JobReport]:
@@ -64,13 +65,15 @@ class Reader:
             state=wanted.state,
             name=wanted.name,
             target=str(Target.parse(wanted.target)) if wanted.target else None,
+            submitter=wanted.submitter,
+            search=wanted.search.strip(),
             limit=wanted.limit + extra,
             offset=wanted.offset,
         )
         return self.reports(found)
 
     def batch(self, reference: str) -> BatchSummary:
-        with _as_not_found():
+        with as_not_found():
             return batches.summary(self.database, self.backend.find_batch(reference))
 
     def jobs_in_batch(self, batch_id: str, wanted: StateFilter, extra: int = 0) -> list[JobReport]:
@@ -78,11 +81,8 @@ class Reader:
         return self.reports(overview.jobs_in_batch(self.database, batch_id, state, limit, wanted.offset))
 
     def shape_set(self, name: str) -> tuple[Observation, ...]:
-        with _as_not_found():
+        with as_not_found():
             return self.shape_sets.read(name)
-
-    def command(self, report: JobReport) -> str:
-        return repeat_line(report, *self.spec_and_flags(report.id))
 
 
 def downloads_of(report: JobReport) -> list[Artifact]:
@@ -91,13 +91,13 @@ def downloads_of(report: JobReport) -> list[Artifact]:
     return [a for a in without_first_graph(report) if is_good or a.kind in ("onnx", "reproducer")]
 
 
-def _reader_of(request: Request) -> Reader:
+async def _reader_of(request: Request) -> Reader:
     reader: Reader = request.app.state.reader
     return reader
 
 
 @contextmanager
-def _as_not_found() -> Iterator[None]:
+def as_not_found() -> Iterator[None]:
     try:
         yield
     except InputError as error:

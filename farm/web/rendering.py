@@ -27,9 +27,9 @@ class AsciiJson(JSONResponse):
         return json.dumps(content, separators=(",", ":")).encode()
 
 
-def render(template: str, *, is_live: bool = False, **values: Any) -> HTMLResponse:
-    """A page that `is_live` asks for itself again every two seconds."""
-    return HTMLResponse(_templates.get_template(template).render(is_live=is_live, **values))
+def render(template: str, *, is_live: bool = False, make: str = "", **values: Any) -> HTMLResponse:
+    """A page that `is_live` asks for itself again every two seconds. It loads anew if its `make` changes."""
+    return HTMLResponse(_templates.get_template(template).render(is_live=is_live, make=make, **values))
 
 
 def _shown(value: object) -> object:
@@ -42,14 +42,6 @@ def _age(moment: datetime) -> str:
         if seconds >= length:
             return f"{int(seconds // length)} {unit} ago"
     return "just now"
-
-
-def _short(number: int) -> str:
-    """A tick's label."""
-    for unit, size in (("G", 10**9), ("M", 10**6), ("k", 1000)):
-        if abs(number) >= 10 * size:
-            return f"{number / size:.3g}{unit}"
-    return str(number)
 
 
 def _prose(text: str) -> Markup:
@@ -87,7 +79,6 @@ _templates.filters.update(
     percent=lambda share: format_percent(share).replace(".0%", "%"),
     duration=format_duration,
     size=format_size,
-    short=_short,
     prose=_prose,
     shell_word=shlex.quote,
     profile=describe,

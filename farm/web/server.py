@@ -1,4 +1,4 @@
-"""Where the dashboard listens."""
+"""Where the server listens."""
 
 import errno
 import socket
@@ -6,11 +6,13 @@ from contextlib import suppress
 
 import uvicorn
 
-from farm.client.backend import Backend
+from farm.client.direct import DirectBackend
 from farm.errors import InputError
+from farm.host.addresses import is_loopback
 from farm.settings import Settings
-from farm.web.access import is_loopback
 from farm.web.app import make_app
+
+_CONNECTIONS = 10  # to the database, kept open: with many clients, making one would be most of a request
 
 
 class Server:
@@ -18,14 +20,14 @@ class Server:
 
     def __init__(self, settings: Settings, host: str, port: int) -> None:
         family, address = _resolve(host, port)
-        if not settings.serve_token and not is_loopback(address):
+        app = make_app(DirectBackend(settings.for_operator("`farm serve`"), idle_connections=_CONNECTIONS))
+        self.needs_token: bool = app.state.gate.needs_token()
+        if not self.needs_token and not is_loopback(address):
             raise InputError(
                 f"{host} can be reached from other machines, and no token is set",
-                "set FARM_SERVE_TOKEN, say to the output of `openssl rand -hex 16`, or leave out --host",
+                "run `farm token create NAME`, or set FARM_SERVE_TOKEN to a password, or leave out --host",
             )
-        self._config = uvicorn.Config(
-            make_app(Backend(settings)), log_level="warning", lifespan="off", timeout_graceful_shutdown=5
-        )
+        self._config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=5)
         self._socket = _listen(family, address, port)
         shown = f"[{address}]" if family == socket.AF_INET6 else address
         self.url = f"http://{shown}:{self._socket.getsockname()[1]}/"

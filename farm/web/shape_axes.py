@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from farm.records.profile import Profile
 from farm.records.shape_request import Observation
@@ -21,6 +21,12 @@ class Axis:
     index: int
     rank: int
     label: str
+    aliases: tuple[str, ...] = ()  # the names of the axes that it stands for
+
+    @property
+    def position(self) -> str:
+        """A name that it has with any job, and with none."""
+        return f"{self.tensor}[{self.index}]" if self.kind == "values" else f"{self.tensor}.{self.index}"
 
     def of(self, seen: Observation) -> int | None:
         sizes = (seen.values if self.kind == "values" else seen.shapes).get(self.tensor)
@@ -40,7 +46,9 @@ def find_axes(
     columns = list(zip(*(row for row in rows if None not in row), strict=True)) or [()] * len(candidates)
     distinct: dict[tuple[int | None, ...], Axis] = {}
     for axis, sizes in zip(candidates, columns, strict=True):
-        distinct.setdefault((*sizes, *(size for p in profiles for size in axis.within(p))), axis)
+        column = (*sizes, *(size for p in profiles for size in axis.within(p)))
+        first = distinct.get(column, axis)
+        distinct[column] = replace(first, aliases=(*first.aliases, axis.label, axis.position))
     ranked = sorted(distinct.items(), key=lambda item: -len(set(item[0])))
     varied = [axis for column, axis in ranked if len(set(column)) > 1]
     return varied or [axis for axis in candidates if axis.kind == "shape"][:1] or candidates[:1]
@@ -62,8 +70,8 @@ def _candidates(
         for index in range(rank):
             dimension = dimensions[index] if len(dimensions) == rank else None
             if not isinstance(dimension, int):
-                plain = f"{name}[{index}]" if kind == "values" else f"{name}.{index}"
-                yield Axis(name, kind, index, rank, name_of(dimension) or plain)
+                axis = Axis(name, kind, index, rank, "")
+                yield replace(axis, label=name_of(dimension) or axis.position)
 
 
 def _commonest_layout(observations: Sequence[Observation]) -> list[tuple[str, str, int]]:

@@ -9,8 +9,7 @@ from sqlalchemy import update
 
 from farm import JobFailedError, Manifest
 from farm.cli.job_views import show_result
-from farm.client.backend import Backend
-from farm.client.lookup import Lookup
+from farm.client.direct import DirectBackend
 from farm.db.tables import builds
 from farm.records.request import Request
 from farm.records.results import RULES, Failure, OutputError, Verification
@@ -93,7 +92,7 @@ def test_only_a_pass_on_a_gpu_under_todays_rules_answers_require(farm, tmp_path)
         set_result(
             farm, report, verification={"level": "engine", "outcome": "passed", "rules": RULES} | fields
         )
-        return Lookup(Backend(farm.settings)).cached_build(prepared) is not None
+        return DirectBackend(farm.settings).new_lookup().cached_build(prepared.spec) is not None
 
     assert is_hit()
     assert not any((is_hit(outcome="not-compared"), is_hit(rules=1), is_hit(level="graph")))

@@ -9,7 +9,7 @@ import pytest
 from fastapi.testclient import TestClient
 from sqlalchemy import text
 
-from farm.client.backend import Backend
+from farm.client.direct import DirectBackend
 from farm.db import actions
 from farm.host import locks
 from farm.web.app import make_app
@@ -39,7 +39,7 @@ def new_batch(farm, size, queued=None):
 
 
 def served(farm, address):
-    client = TestClient(make_app(Backend(farm.settings)), base_url="http://localhost")
+    client = TestClient(make_app(DirectBackend(farm.settings)), base_url="http://localhost")
     return client.get(address).raise_for_status()
 
 
@@ -100,7 +100,7 @@ def test_gc_spares_the_jobs_that_a_client_waits_for(farm, cli, tmp_path, way):
         "jobs": lambda: cli("wait", first.id, last.id, "-o", "out").status == 0,
         "python": lambda: farm.batch(batch).wait(30).fetch("out"),
     }[way]
-    pool_lock = Backend(farm.settings).dispatcher.log.with_suffix(".lock")  # no pool need start
+    pool_lock = DirectBackend(farm.settings).dispatcher.log.with_suffix(".lock")  # no pool need start
     pool_lock.parent.mkdir()
     with locks.lock(pool_lock), ThreadPoolExecutor() as threads:
         waiter = threads.submit(wait)
@@ -117,7 +117,7 @@ def test_a_batch_that_is_being_submitted_is_spared_and_waited_for(farm):
     batch, [first] = new_batch(farm, 2, queued=1)
     end_job(farm, first)
     handle = farm.batch(batch)
-    with Backend(farm.settings).holding(submitting=batch):
+    with DirectBackend(farm.settings).holding(submitting=batch):
         assert farm.gc(older_than=0).jobs == ()
         assert (handle.state, handle.summary.jobs["submitting"]) == ("running", 1)
         with pytest.raises(TimeoutError):

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from farm import InputError
-from farm.client.backend import Backend
+from farm.client.direct import DirectBackend
 from farm.db import blobs
 from farm.host.digests import hash_file
 from farm.records.spec import Blob
@@ -47,7 +47,7 @@ def test_what_a_failed_upload_stored_goes_before_any_job(farm, tmp_path):
         files[tmp_path / name] = hash_file(tmp_path / name)
     (tmp_path / "weights").write_bytes(b"changed")
     with pytest.raises(InputError, match="changed while"):
-        Backend(farm.settings).archive.keep(files)
+        DirectBackend(farm.settings).archive.keep(files)
     done = farm.gc(max_bytes=2100)
     assert (done.jobs, done.freed_bytes, done.kept_bytes) == ((), 5000, 2100)
 

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from farm import Farm
-from farm.client.backend import Backend
+from farm.client.direct import DirectBackend
 from farm.errors import FarmError, InputError, JobFailedError
 from farm.export.triton import export_models
 from farm.export.triton_folder import ModelFolder
@@ -55,7 +55,7 @@ def farm(tmp_path_factory):
 
 def export(farm, *names, **options):
     job_ids = [farm.job(name).id for name in names]
-    return export_models(Backend(farm.settings), job_ids, REPOSITORY, **options)
+    return export_models(DirectBackend(farm.settings), job_ids, REPOSITORY, **options)
 
 
 def files():

@@ -204,7 +204,7 @@ def test_the_relay_carries_s3_and_its_keys(services, s3_server, tmp_path):
         variables = s3_server.new_store() | {"AWS_ENDPOINT_URL": f"http://{HOST}:{relay.port}"}
         store = S3Store(variables["FARM_STORE_URL"], variables)
         store.put(tmp_path / "blob", blob)
-        assert b"".join(store._chunks(blob)) == data
+        assert b"".join(store.unchecked(blob)) == data
         with pytest.raises(UnreachableError, match="SignatureDoesNotMatch"):
             S3Store("s3://farm", variables | {"AWS_SECRET_ACCESS_KEY": "wrong"}).try_out()
 

@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import text
 
 from farm import Farm, InputError, UnreachableError
-from farm.client.backend import Backend
+from farm.client.direct import DirectBackend
 from farm.db import cache
 from tests.released.home import Home, digests_in
 from tests.support.history import DATABASES, finished_job, own_farm, store_file
@@ -60,7 +60,7 @@ def test_a_mistyped_store_is_refused_and_withdraws_nothing(farm, cli, monkeypatc
 
 
 def test_a_store_that_goes_away_under_an_open_archive_withdraws_and_gains_nothing(farm, tmp_path):
-    job, archive = finished_job(farm), Backend(farm.settings).archive
+    job, archive = finished_job(farm), DirectBackend(farm.settings).archive
     engine = job.report.artifacts[0]
     (tmp_path / "store").rename(tmp_path / "unmounted")
     with refused():

@@ -63,7 +63,7 @@ def test_a_transfer_that_breaks_late_is_tried_again(tmp_path):
     (tmp_path / "blob").write_bytes(DATA)
     with store_with(answer) as store, ThreadPoolExecutor() as pool:
         upload = pool.submit(store.put, tmp_path / "blob", BLOB)
-        assert b"".join(store._chunks(BLOB)) == DATA
+        assert b"".join(store.unchecked(BLOB)) == DATA
         upload.result()
     assert uploads == [DATA, DATA]
 

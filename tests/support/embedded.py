@@ -12,6 +12,7 @@ import pytest
 
 from farm import Farm
 from farm.cli import main
+from tests.support.remote import Served, through_server
 
 
 def write_model(path, *, batch="batch", width=8, external=False, seed=None):
@@ -57,10 +58,18 @@ def shared_home(tmp_path_factory):
     return tmp_path_factory.mktemp("shared-home")
 
 
+@pytest.fixture(scope="session")
+def shared_server(shared_home):
+    with Served(Farm(home=shared_home, database_url=f"sqlite:///{shared_home}/farm.db")) as served:
+        yield served
+
+
 @pytest.fixture
-def farm(shared_home, private_home, monkeypatch):
+def farm(request, shared_home, private_home, monkeypatch):
     """One farm for many tests, so that its pool stays warm."""
     monkeypatch.setenv("FARM_HOME", str(shared_home))
+    if request.config.getoption("remote"):
+        return through_server(request.getfixturevalue("shared_server"), monkeypatch)
     return Farm()
 
 

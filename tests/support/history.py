@@ -6,12 +6,13 @@ import secrets
 import pytest
 
 from farm import Farm
-from farm.client.backend import Backend
+from farm.client.direct import DirectBackend
 from farm.db import actions, claims
 from farm.host.digests import hash_file
 from farm.records.results import Artifact, BuildResult, Failure
 from farm.records.signature import Signature
 from farm.records.spec import BuildSpec, StoredModel
+from tests.support.remote import TESTER, Served, through_server
 
 DATABASES = ["sqlite", pytest.param("postgresql", marks=pytest.mark.servers)]
 
@@ -20,17 +21,21 @@ def own_farm(request, monkeypatch):
     """An empty farm, on the database that the fixture's parameter names. Commands use it too."""
     if request.param == "postgresql":
         monkeypatch.setenv("FARM_DATABASE_URL", request.getfixturevalue("postgres_url"))
-    return Farm()
+    if not request.config.getoption("remote"):
+        return Farm()
+    served = Served(Farm()).__enter__()
+    request.addfinalizer(served.__exit__)
+    return through_server(served, monkeypatch)
 
 
 def store_file(farm, content):
     path = farm.settings.home.parent / secrets.token_hex(4)
     path.write_bytes(content)
-    Backend(farm.settings).archive.keep({path: (blob := hash_file(path))})
+    DirectBackend(farm.settings).archive.keep({path: (blob := hash_file(path))})
     return blob
 
 
-def queue_job(farm, batch=None, place=0, model=None):
+def queue_job(farm, batch=None, place=0, model=None, submitter=TESTER):
     """Its target keeps the local pool off it."""
     files = {"m": store_file(farm, model or os.urandom(1000))}
     spec = BuildSpec(
@@ -39,7 +44,7 @@ def queue_job(farm, batch=None, place=0, model=None):
         target="trt:sm75",
     )
     build = actions.NewBuild(spec, secrets.token_hex(), "m.onnx", 5, 60, 1, False, None)
-    job = actions.NewJob(f"job{place}", spec.target, "m.onnx", [], 5, batch, place)
+    job = actions.NewJob(f"job{place}", spec.target, "m.onnx", [], 5, batch, place, submitter)
     return farm.job(actions.enqueue(farm.database, job, build))
 
 
@@ -55,5 +60,5 @@ def end_job(farm, job, *, fails=False, engine=None):
     return job
 
 
-def finished_job(farm, model=None, engine=None):
-    return end_job(farm, queue_job(farm, model=model), engine=engine)
+def finished_job(farm, model=None, engine=None, submitter=TESTER):
+    return end_job(farm, queue_job(farm, model=model, submitter=submitter), engine=engine)

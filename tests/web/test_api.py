@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import update
 
 from farm import Farm
-from farm.client.backend import Backend
+from farm.client.direct import DirectBackend
 from farm.db import actions, claims, registry
 from farm.db.tables import artifacts
 from farm.host.digests import hash_file
@@ -37,7 +37,7 @@ def samples(text):
 def add_large_file(settings, job, path):
     """One that takes several pieces to send."""
     path.write_bytes(bytes(range(256)) * 100_000)
-    file, backend = Artifact.of("part", "large", hash_file(path)), Backend(settings)
+    file, backend = Artifact.of("part", "large", hash_file(path)), DirectBackend(settings)
     backend.archive.keep({path: file})
     with backend.database.transaction() as connection:
         connection.execute(artifacts.insert().values(build_id=job.report.build, **file.to_json()))

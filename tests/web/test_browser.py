@@ -157,7 +157,7 @@ def test_a_running_job_is_followed_to_its_end(page, copy, tmp_path):
         failure = Failure(code="crashed", message=ODD, hint=ODD)
         claims.finish(database, held, claims.Outcome(failure=failure), claims.Progress())
         expect(page.get_by_role("alert")).to_contain_text(ODD_AS_SHOWN)
-        expect(page.locator("body[data-live], main img, main b")).to_have_count(0)
+        expect(page.locator("main img, main b")).to_have_count(0)
 
 
 def test_every_page_fits_a_phone_and_keeps_odd_names_as_text(page, address, built):

@@ -3,7 +3,8 @@ from hypothesis import strategies as st
 
 from farm.records.shape_request import Observation
 from farm.records.signature import TensorSpec
-from farm.web.picture import MISS, MOST_DOTS, Picture, Scale
+from farm.web.picture import MISS, MOST_DOTS, Picture
+from farm.web.scale import Scale
 from tests.support.engines import between
 
 

@@ -27,8 +27,8 @@ async function refresh() {
   if (answer.status >= 500) throw new Error(answer.statusText);
   const page = new DOMParser().parseFromString(await answer.text(), "text/html");
   const parts = [...document.querySelectorAll("[data-part]")];
-  // A job that has ended, or a farm that is back, has a page of another make.
-  if (!parts.length || !("live" in page.body.dataset)) return location.reload();
+  // A job that has ended or was retried, or a farm that is back, has a page of another make.
+  if (!parts.length || page.body.dataset.live !== document.body.dataset.live) return location.reload();
   document.title = page.title;
   for (const part of parts) {
     const fresh = page.getElementById(part.id);
@@ -48,8 +48,33 @@ async function keepFresh() {
   setTimeout(keepFresh, EVERY_MS);
 }
 
-document.addEventListener("change", ({ target }) => {
-  if (target.matches("select")) target.form.requestSubmit();
+// A choice by mouse or touch applies at once. Keys pass over other choices on their way, so they end with Enter.
+let isByKeys = false;
+document.addEventListener("keydown", ({ key }) => (isByKeys = key !== "Enter"));
+document.addEventListener("pointerdown", () => (isByKeys = false));
+
+function apply(menu) {
+  if (!menu.matches("select")) return;
+  const drawn = [...menu.options].findIndex((option) => option.defaultSelected);
+  if (menu.selectedIndex !== Math.max(drawn, 0)) menu.form.requestSubmit();
+}
+
+document.addEventListener("change", ({ target }) => isByKeys || apply(target));
+document.addEventListener("keyup", ({ key, target }) => key === "Enter" && apply(target));
+document.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || !event.target.matches("select")) return;
+  event.preventDefault(); // it would open the list
+  apply(event.target);
+});
+
+document.addEventListener("submit", () => sessionStorage.setItem("focus", document.activeElement.name ?? ""));
+
+// After Back, a browser shows the choices with which the page was left, and not those that it was made for.
+addEventListener("pageshow", ({ persisted }) => {
+  if (persisted) for (const form of document.forms) form.reset();
+  const name = sessionStorage.getItem("focus");
+  sessionStorage.removeItem("focus");
+  if (name) document.querySelector(`[name="${CSS.escape(name)}"]:not([type=hidden])`)?.focus();
 });
 
 document.addEventListener("click", async ({ target }) => {
