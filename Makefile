@@ -20,6 +20,11 @@ demo: $(VENV)/.installed
 test: $(VENV)/.tested servers
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
+# The client's tests again, through `farm serve`, and the slow tests of a farm that many people share.
+.PHONY: test-team
+test-team: $(VENV)/.tested servers
+	$(BIN)/pytest --remote tests/client tests/cli tests/export tests/remote tests/web tests/test_readme.py
+
 # Apart from `make test`, because it downloads TensorFlow and Paddle (2.4 GB on disk).
 test-frontends: export FARM_FRONTENDS_DIR ?= $(CURDIR)/.tools/frontends
 test-frontends: $(VENV)/.tested

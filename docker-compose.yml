@@ -3,6 +3,7 @@
 #   farm init-env
 #   docker compose up --build --wait                  # with a CPU worker
 #   docker compose --profile gpu up --build --wait    # and a GPU worker
+#   docker compose --profile tls up --build --wait    # and HTTPS for a team, at STACK_DOMAIN
 
 name: trt-farm
 
@@ -160,6 +161,8 @@ services:
     environment:
       <<: *settings
       FARM_SERVE_TOKEN: ${FARM_SERVE_TOKEN:?run farm init-env}
+      FARM_MAX_UPLOAD: ${FARM_MAX_UPLOAD:-}
+    volumes: ["uploads:/var/lib/farm"] # so that an upload outlives the container
     ports: ["${STACK_ADDRESS:-127.0.0.1}:${STACK_DASHBOARD_PORT:-8080}:8080"]
     depends_on:
       migrate: {condition: service_completed_successfully}
@@ -168,7 +171,23 @@ services:
       test: [CMD, python, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:8080/healthz')"]
     restart: unless-stopped
 
+  # The one service that is open to other machines. Caddy gets and renews the certificate by itself.
+  proxy:
+    image: caddy:2.11-alpine
+    profiles: [tls]
+    command: [caddy, reverse-proxy, --from, "${STACK_DOMAIN:-localhost}", --to, "dashboard:8080"]
+    volumes: ["certificates:/data"]
+    ports: ["80:80", "443:443"]
+    depends_on:
+      dashboard: {condition: service_healthy}
+    healthcheck:
+      <<: *often
+      test: [CMD, nc, -z, 127.0.0.1, "443"]
+    restart: unless-stopped
+
 volumes:
+  certificates:
+  uploads:
   postgres:
   s3:
   s3-socket:

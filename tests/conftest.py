@@ -13,7 +13,13 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--remote", action="store_true", help="Have the client go through `farm serve`.")
+    parser.addoption("--remote", action="store_true", help="Go through `farm serve`, and run the team tests.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("remote"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("team")])
+        items[:] = [item for item in items if not item.get_closest_marker("team")]
 
 
 @pytest.fixture(autouse=True)

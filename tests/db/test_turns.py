@@ -22,11 +22,11 @@ CRASH = claims.Outcome(failure=Failure(code="crashed", message="it crashed"), ma
 FULL = claims.Outcome(failure=Failure(code="machine", message="no room"), is_excused=True)
 
 
-def submit(database, name, count=None, priority=5, key=None):
+def submit(database, name, count=None, priority=5, key=None, by=None):
     """A job, or with a count a batch. Returns the last job."""
     batch = actions.create_batch(database, name, count) if count else None
     for place in range(count or 1):
-        job = actions.NewJob(name, "rtx", "m.onnx", [], priority, batch, place)
+        job = actions.NewJob(name, "rtx", "m.onnx", [], priority, batch, place, by)
         build = actions.NewBuild(SPEC, key or f"{name}{place}", "m.onnx", priority, 60, 3, False, None)
         job_id = actions.enqueue(database, job, build)
     time.sleep(0.002)  # SQLite's clock counts milliseconds
@@ -88,6 +88,25 @@ def test_a_job_that_joins_the_last_build_of_a_batch_has_its_own_turn(database):
     single = submit(database, "s", key="a8")
     run_in_turn(database, 2)
     assert state(database, single) == "succeeded"
+
+
+def test_people_take_turns_however_many_submissions_each_has(database):
+    for name in "abcd":
+        submit(database, name, 2, by="alice")
+    submit(database, "X", 3, by="bob")
+    submit(database, "Y", by="carol")
+    assert run_in_turn(database, 8) == "aXYbXcXd"
+
+
+def test_a_person_with_long_builds_does_not_gather_all_slots(database):
+    for name in "abcdef":
+        submit(database, name, by="alice")
+    submit(database, "bob", 8, by="bob")
+    running = [start(database) for _ in range(4)]
+    for _ in range(4):
+        finish(database, running.pop([name for name, _ in running].index("bob"))[1])
+        running.append(start(database))
+        assert [name for name, _ in running].count("bob") == 2
 
 
 def test_faults_of_the_host_leave_a_build_all_its_tries(database):

@@ -32,9 +32,9 @@ DOCKERFILE = (ROOT / "workers" / "Dockerfile").read_text()
 VARIABLES = {f"FARM_{field.upper()}" for field in Settings.model_fields} - {"FARM_AWS"}
 
 
-def compose_config(env_file):
+def compose_config(env_file, profile="gpu"):
     files = ["-f", ROOT / "docker-compose.yml", "--env-file", env_file]
-    command = [require_program("docker-compose"), *files, "--profile", "gpu", "config", "--format", "json"]
+    command = [require_program("docker-compose"), *files, "--profile", profile, "config", "--format", "json"]
     return subprocess.run(command, env={}, capture_output=True, text=True)
 
 
@@ -127,6 +127,14 @@ def test_the_commands_and_variables_of_the_compose_file_exist(services):
         parse(arguments)
     assert parse(services["dashboard"]["command"][1:])["port"] == services["dashboard"]["ports"][0]["target"]
     assert set(re.findall(r"\bFARM_\w+", (ROOT / "docker-compose.yml").read_text())) <= VARIABLES
+
+
+def test_the_tls_profile_opens_only_the_proxy(folder):
+    services = json.loads(compose_config(folder / ".env", "tls").stdout)["services"]
+    is_open = [name for name, s in services.items() if any("host_ip" not in p for p in s.get("ports", ()))]
+    assert is_open == ["proxy"]
+    assert services["proxy"]["command"][-1] == f"dashboard:{services['dashboard']['ports'][0]['target']}"
+    assert f"FARM_HOME={services['dashboard']['volumes'][0]['target']}\n" in DOCKERFILE
 
 
 def test_containers_share_their_gpu_locks(services):

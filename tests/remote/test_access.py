@@ -10,7 +10,7 @@ from farm.db import actions, tokens
 from farm.db.tables import metadata
 from farm.records.reports import JobSearch
 from farm.web import limits
-from tests.support.history import DATABASES, end_job, finished_job, queue_job
+from tests.support.history import end_job, finished_job, queue_job
 from tests.support.remote import Served
 
 CONTENT = b"a model"
@@ -19,7 +19,10 @@ SHAPES = {"observations": [{"shapes": {"x": [1]}}]}
 TIMING = {"profile": 0, "gpu": "G", "shapes": {}, "median_ms": 1, "p99_ms": 1, "calls_per_second": 1}
 
 
-@pytest.fixture(scope="module", params=DATABASES)
+@pytest.fixture(
+    scope="module",
+    params=["sqlite", pytest.param("postgresql", marks=[pytest.mark.servers, pytest.mark.team])],
+)
 def served(request, tmp_path_factory):
     home = tmp_path_factory.mktemp("access") / "home"
     url = f"sqlite:///{home}/farm.db"

@@ -53,7 +53,9 @@ class Wire:
         return wired
 
 
-@pytest.fixture(scope="module", params=["folder", pytest.param("s3", marks=pytest.mark.servers)])
+@pytest.fixture(
+    scope="module", params=["folder", pytest.param("s3", marks=[pytest.mark.servers, pytest.mark.team])]
+)
 def wired(request, tmp_path_factory):
     home = tmp_path_factory.mktemp("wired") / "home"
     with pytest.MonkeyPatch.context() as patch:

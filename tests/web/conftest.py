@@ -7,7 +7,7 @@ import pytest
 from farm import Farm
 from farm.records.shape_request import Observation
 from tests.support import bundles
-from tests.support.dashboard import ODD, serving
+from tests.support.dashboard import ODD, chromium, serving
 from tests.support.engines import write_model
 from tests.support.fleet import until
 from tests.support.tasks import CORPUS
@@ -62,3 +62,21 @@ def copy(built, tmp_path):
     """The same farm, to change."""
     left_out = shutil.ignore_patterns("pools", "*-shm")
     return Farm(home=shutil.copytree(built.settings.home, tmp_path / "copy", ignore=left_out))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """No script may fail, nothing may break the content policy, and nothing may come from elsewhere."""
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        page, faults = context.new_page(), []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
+        page.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or faults.append(sent.url))
+        yield page
+        assert not faults

@@ -8,29 +8,11 @@ from farm import Farm
 from farm.db import claims
 from farm.records.reports import StageTiming
 from farm.records.results import Failure, ProfileTiming
-from tests.support.dashboard import ODD, ODD_AS_SHOWN, chromium, queue_only, serving
+from tests.support.dashboard import ODD, ODD_AS_SHOWN, queue_only, serving
 from tests.support.fleet import write_layers
 
 pytestmark = pytest.mark.servers
 expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    """No script may fail, nothing may break the content policy, and nothing may come from elsewhere."""
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or faults.append(sent.url))
-        yield page
-        assert not faults
 
 
 def names(page):

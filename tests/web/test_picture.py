@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -52,6 +53,34 @@ def test_many_shapes_merge_and_no_request_or_miss_is_lost():
     assert len(picture.dots) <= MOST_DOTS
     assert sum(dot.requests for dot in picture.dots) == 10_000
     assert sum(dot.requests for dot in picture.dots if dot.profile == MISS) == 100
+
+
+@pytest.mark.parametrize(
+    ("values", "ends"),
+    [
+        ([1, 999_999], ("1", "1M")),
+        ([0, 999_499], ("0", "999k")),
+        ([-(10**12), 2**63], ("-1T", "9.22E")),
+        ([100_001, 100_002], ("100001", "100002")),
+    ],
+)
+def test_ticks_read_as_people_write_them(values, ends):
+    labels = [label for label, _ in Scale("", values).labelled_ticks()]
+    assert (labels[0], labels[-1], len(set(labels))) == (*ends, len(labels))
+
+
+def test_a_zero_leaves_the_log_scale_on():
+    scale = Scale("", [0, 1, 2, 4, 8, 4096])
+    assert scale.is_log
+    assert scale.place(0) < scale.place(1) == pytest.approx(2 * scale.place(2) - scale.place(4), abs=0.02)
+
+
+def test_an_axis_is_found_by_any_of_its_names():
+    inputs = [TensorSpec(name=name, dtype="int64", shape=("batch", "seq")) for name in ("ids", "mask")]
+    traffic = [seen(ids=shape, mask=shape) for shape in ((1, 8), (1, 16), (2, 32))]
+    assert {Picture(traffic, None, inputs, x=x).chosen["x"] for x in ("batch", "ids.0", "mask.0")} == {
+        "ids.0"
+    }
 
 
 @given(st.lists(st.integers(-(2**63), 2**63) | st.integers(0, 4096), min_size=1))

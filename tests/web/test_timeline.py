@@ -34,3 +34,16 @@ def test_bars_lie_on_the_life_of_the_job(state, history, bars):
     created = datetime.fromtimestamp(100, UTC)
     job = JobReport.model_construct(state=state, history=history, created_at=created, seconds=10)
     assert [[(s.name, s.left, s.width) for s in row.spans] for row in rows_of(job)] == bars
+
+
+@pytest.mark.parametrize(
+    ("state", "last"), [("running", [attempt(1004, None, build=None)]), ("cancelled", [])]
+)
+def test_the_time_before_a_retry_is_not_queue_time(state, last):
+    created, ended, retried = (datetime.fromtimestamp(moment, UTC) for moment in (100, 104, 1002))
+    history = [attempt(100, 104, build=4), *last]
+    job = JobReport.model_construct(
+        state=state, history=history, created_at=created, seconds=10, pauses=[(ended, retried)]
+    )
+    spans = [(span.name, span.seconds) for row in rows_of(job) for span in row.spans]
+    assert spans == [("build", 4), *([("queued", 2), ("build", 4)] if last else [("queued", 6)])]
