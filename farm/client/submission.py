@@ -47,7 +47,7 @@ class Submission:
 
     def start_batch(self) -> str:
         names = dict.fromkeys(prepared.name for prepared in self.requests)
-        self.batch_id = self._backend.create_batch(listed(names, 3), len(self.requests))
+        self.batch_id = self._backend.create_batch(_storable(listed(names, 3)), len(self.requests))
         self._hold.enter_context(self._backend.holding(submitting=self.batch_id))
         return self.batch_id
 
@@ -97,10 +97,10 @@ class Submission:
         request = prepared.request
         return Order(
             key=secrets.token_hex(16),
-            name=prepared.name,
-            source=request.model,
+            name=_storable(prepared.name)[:200],
+            source=_storable(request.model),
             spec=prepared.spec,
-            shape_flags=tuple(request.shape_flags()),
+            shape_flags=tuple(map(_storable, request.shape_flags())),
             folder=_folder_of(prepared),
             left_out=prepared.left_out,
             priority=request.priority,
@@ -117,6 +117,12 @@ def _folder_of(prepared: Prepared) -> str | None:
     is_in_memory = not all(isinstance(sample, str | os.PathLike) for sample in request.samples)
     if is_in_memory or request.shape_set or prepared.unused_names:  # a set grows; flags can be others' too
         return None
-    with contextlib.suppress(OSError, UnicodeError):
-        return str(Path.cwd()).encode().decode()
+    with contextlib.suppress(OSError):  # the folder may have been removed
+        words = (str(Path.cwd()), request.model, *request.shape_flags())
+        return words[0] if all(word == _storable(word) for word in words) else None
     return None
+
+
+def _storable(text: str) -> str:
+    """A file's name may have bytes that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

@@ -87,9 +87,7 @@ class Uploads:
         is_last_piece = int(request.headers.get("content-length", left)) >= left
         with ThreadPoolExecutor(1) as thread:
             # It hashes and stores what has come, while more comes.
-            storing = asyncio.wrap_future(
-                thread.submit(self._store, file, blob) if is_last_piece else thread.submit(bool)
-            )
+            storing = asyncio.wrap_future(thread.submit(lambda: is_last_piece and self._store(file, blob)))
             try:
                 async for pieces in _in_runs(request.stream()):
                     if file.size + sum(map(len, pieces)) > blob.bytes:

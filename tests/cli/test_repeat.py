@@ -1,6 +1,7 @@
 """The lines that repeat a job, or mend its coverage, are tested by running them."""
 
 import json
+import os
 import shlex
 from pathlib import Path
 
@@ -42,7 +43,8 @@ def test_a_jobs_line_is_a_cache_hit_from_any_folder_and_keeps_its_flags(farm, cl
     )
     assert farm.job(again["id"]).command() == line
 
-    Path("models/m.onnx").unlink()
+    not_utf8 = Path("models/m.onnx").rename(os.fsdecode(b"caf\xe9.onnx"))
+    assert run_elsewhere(cli, monkeypatch, farm.submit(not_utf8, **options).command())["name"] == "caf\\udce9"
     assert cli("submit", "--repeat", job.id, "-o", "out").status == 0
     assert Path("out/model.plan").exists()
     for flags in (["--precision", "fp16"], ["--target", "rtx"], ["other.onnx"]):

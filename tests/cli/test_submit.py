@@ -80,8 +80,8 @@ def test_fetch_with_onnx_gives_a_model_that_opens(farm, cli, tmp_path):
         (["--dim", "bach=1:2:4"], "did you mean batch"),
         (["--dim", "batch=4:2:1"], "min"),
         (["--shapes", "x:1x8x8"], "has rank 2"),
-        ([*DIM, "--target", "trt:sm12"], "this machine cannot build trt:sm12"),
-        ([*DIM, "--target", "rtx@0.1"], "this machine cannot build rtx@0.1"),
+        ([*DIM, "--target", "trt:sm12"], "machine cannot build trt:sm12"),
+        ([*DIM, "--target", "rtx@0.1"], "machine cannot build rtx@0.1"),
         ([*DIM, "--version-compatible"], "cannot honour --version-compatible"),
         ([*DIM, "--hardware-compatibility", "ampere-plus"], "cannot honour --hardware-compatibility"),
         ([*DIM, "--verify", "require"], "needs a GPU"),
@@ -150,7 +150,10 @@ def test_status_and_a_cached_submit_load_no_heavy_library(farm, cli, tmp_path):
         command = [sys.executable, "-X", "importtime", "-m", "farm", *arguments]
         lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
         loaded = {line.rpartition("|")[2].strip() for line in lines}
-        assert "sqlalchemy" in loaded
+        assert ("sqlalchemy" in loaded, "urllib3" in loaded) == (
+            not farm.settings.url,
+            bool(farm.settings.url),
+        )
         assert not loaded & {"numpy", "onnx", "tensorrt_rtx", "alembic", "celery", "rich"}
 
 

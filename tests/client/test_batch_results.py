@@ -21,8 +21,9 @@ from tests.support.history import DATABASES, end_job, own_farm, queue_job
 KILLED_AFTER_ONE_JOB = """
 import os
 from farm.cli import main
-from farm.dispatch.local import LocalDispatcher
-LocalDispatcher.deliver = lambda *_: os.kill(os.getpid(), 9)
+from farm.client.opening import open_backend
+kind = type(open_backend())
+kind.place = lambda *order, place=kind.place: place(*order) and os.kill(os.getpid(), 9)
 main()
 """
 
@@ -40,7 +41,7 @@ def new_batch(farm, size, queued=None):
 
 def served(farm, address):
     client = TestClient(make_app(DirectBackend(farm.settings)), base_url="http://localhost")
-    return client.get(address).raise_for_status()
+    return client.get(address, auth=("", farm.settings.token or "")).raise_for_status()
 
 
 def is_held(farm):

@@ -2,15 +2,14 @@ import threading
 
 import pytest
 
-from farm import Farm, InputError
+from farm import InputError
 from tests.support.embedded import write_model
+from tests.support.history import DATABASES, own_farm
 
 
-@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.servers)])
-def farm(request):
-    return Farm(
-        database_url=request.getfixturevalue("postgres_url") if request.param == "postgresql" else None
-    )
+@pytest.fixture(params=DATABASES)
+def farm(request, monkeypatch):
+    return own_farm(request, monkeypatch)
 
 
 def stored_bytes(farm):

@@ -7,6 +7,7 @@ import os
 import pty
 import re
 import shlex
+import signal
 import socket
 import subprocess
 import sys
@@ -22,7 +23,8 @@ from farm.db import tokens
 from farm.host.digests import hash_file
 from farm.models.source import locate_model
 from tests.integration import conftest as integration
-from tests.support.fleet import environment, finish, start_farm, until, write_layers
+from tests.support.embedded import pool_processes
+from tests.support.fleet import environment, finish, send, start_farm, until, write_layers
 from tests.support.history import finished_job
 from tests.support.install import find_program
 from tests.support.remote import Relay, ServerProcess
@@ -220,3 +222,22 @@ def test_through_a_stock_tls_proxy(fleet, server, settings, certificate, tmp_pat
         finally:
             proxy.terminate()
     assert hash_file(Path("out/model.plan")).sha256 == hashlib.sha256(engine).hexdigest()
+
+
+def test_a_job_whose_local_pool_was_killed_waits_until_a_client_asks(tmp_path):
+    farm, variables = Farm(home=tmp_path / "server/home"), {"FARM_LEASE_SECONDS": "2"}
+    writer, reader = (
+        tokens.create(farm.database, "writer"),
+        tokens.create(farm.database, "reader", read_only=True),
+    )
+    with ServerProcess(tmp_path / "server", variables) as server:
+        job = Farm(url=server.url, token=writer).submit(
+            write_layers(Path("m.onnx"), 1, 512, 24), target="rtx"
+        )
+        watched = Farm(url=server.url, token=reader).job(job.id)
+        until(lambda: watched.state == "running")
+        send(signal.SIGKILL, *pool_processes(farm))
+
+        assert "`farm wait` starts" in until(lambda: watched.report.waiting)
+        assert (watched.state, pool_processes(farm)) == ("queued", [])
+        assert (job.wait().state, job.report.attempts) == ("succeeded", 2)
