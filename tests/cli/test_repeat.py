@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from farm.db import queries
 from farm.records.profile import first_fit
 from tests.support.embedded import write_model
 
@@ -54,11 +55,12 @@ def test_a_jobs_line_is_a_cache_hit_from_any_folder_and_keeps_its_flags(farm, cl
 def test_a_job_whose_flags_could_not_repeat_it_is_named_instead(farm, cli, monkeypatch, tmp_path):
     models = [write_model(Path("a.onnx")), write_model(Path("b.onnx"), batch="rows")]
     shared = cli("submit", *models, "--dim", "batch=2", "--dim", "rows=3", "--json").json[0]["id"]
-    farm.shape_sets.add(tmp_path.name, rows(2))
+    farm.shape_sets.add(tmp_path.name, [*rows(2) * 20, {"shapes": {"x": [5]}}])
     from_set = farm.submit("a.onnx", shape_set=tmp_path.name).wait().id
     farm.shape_sets.add(tmp_path.name, rows(7))
     in_memory = farm.submit("a.onnx", samples=[{"x": np.ones((2, 8), np.float32)}]).wait().id
 
+    assert [seen.shapes for seen in queries.asked(farm.database, from_set).left_out] == [{"x": (5,)}]
     for job in map(farm.job, (shared, from_set, in_memory)):
         again = run_elsewhere(cli, monkeypatch, job.command())
         assert (again["cached"], again["attempts"], again["build"]) == (True, 0, job.report.build)

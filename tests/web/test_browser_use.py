@@ -17,7 +17,7 @@ from tests.support.engines import between
 from tests.support.history import end_job, queue_job
 from tests.support.remote import Served
 
-pytestmark = pytest.mark.servers
+pytestmark = [pytest.mark.team, pytest.mark.servers]
 expect.set_options(timeout=60_000)
 INPUTS = (TensorSpec(name="x", dtype="float32", shape=("batch", "height", "width")),)
 

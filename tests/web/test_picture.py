@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from farm.records.padding import Fill, PaddedDimension
 from farm.records.shape_request import Observation
 from farm.records.signature import TensorSpec
 from farm.web.picture import MISS, MOST_DOTS, Picture
@@ -81,6 +82,20 @@ def test_an_axis_is_found_by_any_of_its_names():
     assert {Picture(traffic, None, inputs, x=x).chosen["x"] for x in ("batch", "ids.0", "mask.0")} == {
         "ids.0"
     }
+
+
+def test_steps_tile_the_padded_sizes_and_labels_keep_apart():
+    padding = {"seq": PaddedDimension(sizes=(16, 17), inputs={"x": Fill(axes=(1,))})}
+    profiles = [{"x": between(*ends)} for ends in ([(1, 16)], [(1, 17)], [(1, 4), (1, 400)])]
+    picture = Picture([seen(3, x=(1, 8)), seen(x=(1, 17))], profiles, padding=padding)
+
+    upper, lower = picture.steps
+    assert [round(edge, 2) for step in (lower, upper) for edge in (step.left, step.left + step.width)] == [
+        picture.x.place(size) for size in (4, 16, 16, 17)
+    ]
+    assert [dot.profile for dot in picture.dots] == [0, 1]
+    assert (picture.coverage.padded, picture.coverage.waste) == (0.75, 24 / 41)
+    assert [label.dy for label in picture.labels] == [-4, 13, -4]
 
 
 @given(st.lists(st.integers(-(2**63), 2**63) | st.integers(0, 4096), min_size=1))
