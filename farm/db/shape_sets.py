@@ -15,7 +15,7 @@ from farm.errors import InputError, did_you_mean
 from farm.records.base import Record, digest_of
 from farm.records.shape_request import Observation, check_set_name, set_names
 
-_MOST_REQUESTS = 10**15  # of one shape at one time, so that sums stay within 64 bits
+_MOST_REQUESTS = 10**13  # of one shape at one time, so that sums stay within 64 bits
 
 
 class ShapeSetSummary(Record):

@@ -1,8 +1,9 @@
 """What a client and `farm serve` say to each other, beyond orders and reports."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from farm.errors import AccessError, FarmError, InputError
 from farm.records.base import Record
@@ -89,6 +90,12 @@ class Session(Record):
 
 class Body(Record):
     model_config = ConfigDict(defer_build=False)  # FastAPI warns of a body whose schema is built late
+
+    @model_validator(mode="after")
+    def _can_be_stored(self) -> Self:
+        """Python reads NaN and lone surrogates from JSON, and they would break every list that has them."""
+        json.dumps(self.model_dump(), allow_nan=False, ensure_ascii=False).encode()
+        return self
 
 
 class Reference(Body):

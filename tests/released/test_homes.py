@@ -5,9 +5,12 @@ import shutil
 
 import pytest
 
-from farm import Engine, InputError
+from farm import AccessError, Engine, Farm, InputError
+from farm.client.repeating import repeat_order
+from farm.records.orders import blobs_in
 from tests.released.compatibility import assert_kept
 from tests.released.home import RELEASES, Home, digests_in
+from tests.support.remote import Served
 
 pytestmark = pytest.mark.parametrize("release", RELEASES)
 
@@ -50,6 +53,19 @@ def test_fetch_gives_the_same_files(home):
     for name, files in home.printed["files"].items():
         home.json("fetch", name, "-o", f"out/{name}", *([] if name == "bundled" else ["--onnx"]))
         assert digests_in(home.folder / "out" / name) == files, name
+
+
+def test_old_jobs_are_nobodys_and_can_be_repeated_with_a_token(home):
+    secret = home.json("token", "create", "alice")["token"]
+    with home.farm() as operator, Served(operator) as served:
+        job = Farm(url=served.url, token=secret).job("built")
+        assert (job.report.submitter, job.report.pauses) == (None, ())
+        assert job.command() == f"farm submit --repeat {job.id} --name built"
+        with pytest.raises(AccessError, match="belongs to the operator"):
+            job.pin()
+        order, _ = repeat_order(served.backend, job.id, {})
+        assert order.spec == job.spec
+        assert served.backend.archive.lacking([blob for _, blob in blobs_in(order.spec)]) == []
 
 
 def test_an_engine_is_exported(home):

@@ -133,7 +133,9 @@ class RemoteBackend(Backend):
         self.link.call("PUT", f"/jobs/{job_id}/pin", {"pinned": pinned})
 
     def record_timings(self, job_id: str, timings: Sequence[ProfileTiming]) -> None:
-        self.link.call("PUT", f"/jobs/{job_id}/timings", protocol.Timings(timings=tuple(timings)))
+        self.link.call(
+            "PUT", f"/jobs/{job_id}/timings", {"timings": [timing.to_json() for timing in timings]}
+        )
 
     def renew_hold(self, hold_id: str, job_ids: Sequence[str], submitting: str | None) -> None:
         if not self.session.read_only:

@@ -6,7 +6,6 @@ from urllib.parse import quote
 
 from farm.client.remote.link import Link, parsed
 from farm.db.shape_sets import ShapeSets, ShapeSetSummary, added_up, checked_observation
-from farm.records.protocol import Shapes
 from farm.records.shape_request import Observation, check_set_name, set_names
 
 
@@ -16,7 +15,8 @@ class RemoteShapeSets(ShapeSets):
 
     def add(self, name: str, observations: Iterable[Observation | Mapping[str, Any]]) -> None:
         address, distinct = _address(name), added_up(map(checked_observation, observations))
-        self._link.call("POST", address, Shapes(observations=tuple(distinct.values())))
+        rows = [seen.model_dump(exclude_defaults=True) for seen in distinct.values()]
+        self._link.call("POST", address, {"observations": rows})
 
     def read(self, name: str) -> tuple[Observation, ...]:
         return tuple(map(Observation.model_validate, self._link.call("GET", _address(*set_names(name)))))
