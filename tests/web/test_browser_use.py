@@ -7,10 +7,11 @@ import pytest
 from playwright.sync_api import expect
 
 from farm import Farm
-from farm.db import actions, claims
+from farm.db import actions, claims, registry
+from farm.records.capabilities import Capabilities, Gpu
 from farm.records.orders import Order
 from farm.records.padding import Fill, PaddedDimension
-from farm.records.results import BuildResult
+from farm.records.results import BuildResult, OutputError, ProfileTiming, Toolchain, Verification
 from farm.records.shape_request import Observation, ShapeRequest
 from farm.records.signature import Signature, TensorSpec
 from tests.support.engines import between
@@ -159,3 +160,37 @@ def test_a_padded_request_lies_in_the_step_of_its_profile(page, served):
         dots = [dot.bounding_box() for dot in page.locator(f".dot.p{index} circle").all()]
         assert len(dots) == 2 - index
         assert all(step["x"] < dot["x"] + dot["width"] / 2 < step["x"] + step["width"] + 0.5 for dot in dots)
+
+
+def test_a_gpu_worker_and_a_job_that_ran_there(page, served):
+    """The figures are those of the demo's classifier in fp16 on an H200."""
+    card, figures = "NVIDIA H200 (sm90)", {"error": 0.00066, "noise": 0.00037, "tolerance": 0.0012}
+    scores = OutputError(name="scores", outcome="passed", max_abs_error=0.00027, **figures)
+    check = Verification(
+        level="engine", outcome="passed", gpu=card, cases=23, precision="fp16", outputs=[scores]
+    )
+    toolchain = Toolchain(flavour="rtx", version="1.6.1.120", converter=1)
+    address = planned(served, "on-a-gpu", [], [between((1, 64, 64))], verification=check, toolchain=toolchain)
+    timing = {"median_ms": 0.051, "p99_ms": 1.948, "calls_per_second": 9819.4, "activation_bytes": 8_300_000}
+    served.farm.job("on-a-gpu").record_timings(
+        [ProfileTiming(profile=0, gpu=card, shapes={"x": (1, 64, 64)}, **timing)]
+    )
+    gpus = [Gpu(uuid=uuid, name="NVIDIA H200", capability=90, memory=150_000_000_000) for uuid in "ab"]
+    registry.check_in(
+        served.farm.database, "gpu-1", Capabilities(toolchains=[toolchain], gpus=gpus), 8, None, False, 600
+    )
+
+    page.goto(served.url)
+    expect(page.locator("#workers")).to_contain_text("2 \N{MULTIPLICATION SIGN} NVIDIA H200")
+    expect(page.locator("#workers")).to_contain_text("sm90, 150.0 GB")
+    expect(page.locator("#jobs tr", has_text="on-a-gpu")).to_contain_text("verified")
+    page.get_by_role("link", name="on-a-gpu").click()
+    expect(page).to_have_url(address)
+    expect(page.locator("#summary")).to_contain_text("TensorRT-RTX 1.6.1.120")
+    expect(page.locator("#verification p").first).to_contain_text(f"The engine ran on {card}")
+    expect(page.locator("#verification td")).to_have_text(
+        ["scores", "passed", "0.00066", "0.00037", "0.0012", "0.00027"]
+    )
+    expect(page.locator("#latency td")).to_contain_text([card, "0.051 ms", "1.948 ms", "9,819", "8.3 MB"])
+    page.set_viewport_size({"width": 340, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
