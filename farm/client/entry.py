@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from farm.client.batch import Batch
 from farm.client.job import Job
 from farm.client.opening import open_as_operator, open_backend
-from farm.client.options import BatchRequest, SubmitOptions
+from farm.client.options import BatchRequest, Model, SubmitOptions
 from farm.errors import InputError
 from farm.records.reports import JobReport, JobSearch, State, WorkerReport
 from farm.records.targets import Target
@@ -52,12 +52,12 @@ class Farm:
         self._backend = open_backend(self.settings)
         self._direct = None if self.settings.url else cast("DirectBackend", self._backend)
 
-    def submit(self, model: str | os.PathLike[str], **options: Unpack[SubmitOptions]) -> Job:
-        """Queue a build, or find it in the cache."""
+    def submit(self, model: Model, **options: Unpack[SubmitOptions]) -> Job:
+        """Queue a build, or find it in the cache. A PyTorch module is exported first, in this process."""
         from farm.client.submission import Submission
         from farm.records.request import Entry
 
-        with Submission(self._backend, [Entry({"model": model, **options})]) as submission:
+        with Submission(self._backend, [Entry({"model": model, **options})], is_one_job=True) as submission:
             return Job(self._backend, submission.queue()[0])
 
     def submit_batch(self, requests: Iterable[BatchRequest] | str | os.PathLike[str]) -> Batch:

@@ -10,14 +10,14 @@ from farm.records.profile import profile_flags
 from farm.records.reports import JobReport
 from farm.records.request import DEFAULT_PRIORITY, DEFAULT_TIMEOUT_SECONDS
 from farm.records.results import BuildResult
-from farm.records.spec import BuilderOptions, GraphOptions, StoredModel, VerifyOptions
+from farm.records.spec import BuilderOptions, GraphOptions, Origin, StoredModel, VerifyOptions
 
 _PLANNING_FLAGS = {"--strategy", "--max-profiles", "--headroom", "--pad"}
 
 
 def submit_line(manifest: Manifest, target: str | None = None) -> str:
     """The line that builds a fetched engine again, for another target if one is given."""
-    options = model_flags(manifest.model) + option_flags(manifest.graph, manifest.builder)
+    options = model_flags(manifest.model, manifest.origin) + option_flags(manifest.graph, manifest.builder)
     return join_line(manifest.source, target or manifest.target, [*_shape_flags(manifest), *options])
 
 
@@ -34,7 +34,9 @@ def repeat_line(report: JobReport, asked: Asked, shape_flags: Sequence[str] | No
     elif not set(shape_flags[::2]) - _PLANNING_FLAGS:
         shape_flags = _shape_flags(report)
     spec = asked.spec
-    options = model_flags(spec.model) + option_flags(spec.graph, spec.builder, asked.verify or spec.verify)
+    options = model_flags(spec.model, spec.origin) + option_flags(
+        spec.graph, spec.builder, asked.verify or spec.verify
+    )
     source = _from_folder(asked.folder, report.source)
     return join_line(source, report.target, [*shape_flags, *options, *_job_flags(report, asked)])
 
@@ -63,8 +65,12 @@ def join_line(source: str, target: str, flags: Sequence[str]) -> str:
     return shlex.join(["farm", "submit", model, "--target", target, *flags])
 
 
-def model_flags(model: StoredModel) -> list[str]:
-    return ["--signature", model.signature] if model.signature else []
+def model_flags(model: StoredModel, origin: Origin | None = None) -> list[str]:
+    chosen = {"signature": model.signature}
+    if origin:
+        chosen |= origin.model_dump(include={"task", "part", "preprocessor"})
+        chosen["column"] = ",".join(origin.columns)
+    return [word for name, value in chosen.items() if value for word in (f"--{name}", value)]
 
 
 def option_flags(

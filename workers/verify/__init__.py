@@ -1,7 +1,6 @@
 """Hold what was built to the original model: the engines on a GPU, or else their graphs on the CPU."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from farm.errors import FarmError
 from farm.records.profile import Profile
@@ -48,7 +47,7 @@ def try_engines(subject: Subject, result: BuildResult, *, must_load: bool = Fals
         engines = Engines(task, result)
     except (NoGpuError, CannotLoadError, GpuMemoryError) as error:
         return refused(error, must_load=must_load), Evidence(subject)
-    trial = Trial(replace(subject, arithmetic=subject.arithmetic.on_card(engines.capability)), engines)
+    trial = Trial(subject, engines)
     verification = trial.run()
     if not verification.cases:
         verification = verification.model_copy(update={"outcome": "not-run"})
