@@ -12,7 +12,7 @@ import typer
 
 from farm.cli.options import Json
 from farm.cli.output import print_json, say, table, warn
-from farm.errors import InputError, UnreachableError, on_os_error
+from farm.errors import AccessError, InputError, UnreachableError, on_os_error
 from farm.records.manifest import MANIFEST_FILE
 from farm.records.profile import describe_inputs
 from farm.records.results import BuildResult
@@ -112,7 +112,10 @@ def bench(
         ]
         table(("profile", "shapes", "median ms", "p99 ms", "calls/s", "activations"), rows)
     if source.job and not cpu:  # those would not be the engines' figures
-        source.job.record_timings(timings)
+        try:
+            source.job.record_timings(timings)
+        except AccessError as error:  # anybody may time an engine
+            warn([f"the job does not keep these figures: {error.message}"])
 
 
 class _Source:
@@ -158,7 +161,7 @@ def _find_job(reference: str, settings: Settings) -> "Job | None":
     is_fetched = os.path.isfile(folder / MANIFEST_FILE)  # noqa: PTH113
     is_spelt_as_path = reference == "." or reference.startswith(("./", "../", "/")) or reference.endswith("/")
     may_be_path = is_fetched or is_spelt_as_path
-    has_farm = settings.database_url is not None or (settings.home / "farm.db").exists()
+    has_farm = settings.url or settings.database_url or (settings.home / "farm.db").exists()
     if (is_fetched and is_spelt_as_path) or (may_be_path and not has_farm):
         return None
 

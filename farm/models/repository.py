@@ -34,7 +34,7 @@ TASKS = {
     "automatic-speech-recognition": ("ForCTC", "SpeechEncoderDecoderModel"),
 }
 _WITH_A_DECODER = ("text2text-generation", "image-to-text", "automatic-speech-recognition")
-_PREPROCESSOR = re.compile(
+PREPROCESSOR_FILE = re.compile(
     r"(config|(generation|tokenizer|preprocessor|processor)_config|tokenizer|special_tokens_map|added_tokens"
     r"|normalizer|vocab)\.json|(vocab|merges)\.txt|(spiece|sentencepiece\.bpe|spm|tokenizer)\.model"
     r"|(source|target)\.spm|chat_template\.jinja"
@@ -64,7 +64,7 @@ class Repository:
 
     @cached_property
     def preprocessor_files(self) -> dict[str, Path]:
-        return self._fetch(filter(_PREPROCESSOR.fullmatch, self.names))
+        return self._fetch(filter(PREPROCESSOR_FILE.fullmatch, self.names))
 
     @cached_property
     def model_files(self) -> dict[str, Path]:

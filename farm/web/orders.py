@@ -9,7 +9,8 @@ from pydantic import ValidationError
 
 from farm import __version__
 from farm.errors import InputError
-from farm.records import manifest, protocol
+from farm.models.repository import PREPROCESSOR_FILE
+from farm.records import protocol
 from farm.records.orders import Order, blobs_in
 from farm.records.request import Request as Options
 from farm.records.spec import BuildSpec
@@ -20,12 +21,6 @@ from farm.web.reader import TheReader
 from farm.web.uploads import check_size
 
 _HINT = "submit with the `farm` command, which makes its orders right"
-_RESULTS = (
-    manifest.ENGINE_FILE,
-    manifest.MANIFEST_FILE,
-    manifest.RUNTIME_CACHE_FILE,
-    manifest.CONVERTED_FILE,
-)
 
 
 class SentOrder(Order, protocol.Body):
@@ -80,10 +75,11 @@ def _check_files(spec: BuildSpec, most_bytes: int) -> None:
         raise InputError(f"the model's files lack its own, {spec.model.entry!r:.200}", _HINT)
     # Any other file goes beside the engine, where it must not take the place of what a worker made.
     for path, _ in blobs_in(spec.model_copy(update={"model": None})):
-        if path is not None and (
-            path.lower().startswith(_RESULTS) or path.lower().endswith((".plan", ".onnx"))
-        ):
-            raise InputError(f"{path!r:.200} is the name of a result, which only a worker makes", _HINT)
+        if path is not None and not PREPROCESSOR_FILE.fullmatch(path):
+            raise InputError(
+                f"{path!r:.200} is not known as a preprocessor's file, and no other may lie beside an engine",
+                "if the client is of a later release, ask the farm's operator to upgrade the server",
+            )
 
 
 def _is_inside(path: str) -> bool:

@@ -41,6 +41,8 @@ def model(path, blob=BLOB):
         (model("m", BLOB | {"bytes": -1}), 400, "not a file's digest"),
         (model("m", BLOB | {"bytes": 1 << 40}), 413, "FARM_MAX_UPLOAD"),
         ({"model": {"entry": "../other", "files": {"m": BLOB}}}, 400, "lack its own"),
+        ({"origin": {"files": {"model.plan": BLOB}}}, 400, "beside an engine"),
+        ({"answers": [BLOB | {"sha256": "x"}]}, 400, "not a file's digest"),
         ({"samples": [BLOB] * 12_001}, 413, "12,000"),
         ({"target": "RTX"}, 400, "is written rtx"),
         ({"target": "trt:sm12"}, 400, "the farm's machine cannot build"),
