@@ -7,7 +7,6 @@ from pathlib import Path
 
 from farm.client.backend import Backend
 from farm.client.fetching import file_name, require_engine
-from farm.db import queries
 from farm.errors import InputError, JobFailedError, listed
 from farm.export.backend_choice import choose_backend
 from farm.export.batching import gap_in_profiles
@@ -52,7 +51,7 @@ def export_models(
     force: bool = False,
     triton_backend: TritonBackend | None = None,
 ) -> list[ExportedModel]:
-    groups = _by_folder(queries.reports(backend.database, job_ids), name)
+    groups = _by_folder(backend.reports(job_ids), name)
     try:
         models = [
             _Model(backend, repository / folder, reports, batching, triton_backend)
@@ -64,7 +63,7 @@ def export_models(
             for model in () if force else models:
                 folders[model].check_config(model.config)
             staged = {
-                model: staging.enter_context(folder.staged(backend.archive, model.files, model.backend))
+                model: staging.enter_context(folder.staged(backend, model.files, model.backend))
                 for model, folder in folders.items()
                 if not folder.latest_holds(model.files, model.backend)
             }
@@ -94,7 +93,7 @@ class _Model:
         self.backend, self._backend_reason = choose_backend(
             self.reports, wanted, ModelFolder(path).latest_backend
         )
-        self._specs = {r.id: queries.spec_and_flags(backend.database, r.id)[0] for r in self.reports}
+        self._specs = {r.id: backend.asked(r.id).spec for r in self.reports}
         self.files: dict[str, Artifact] = {}
         self.plans: dict[str, JobReport] = {}
         self._places: dict[int | None, JobReport] = {}

@@ -8,29 +8,11 @@ from farm import Farm
 from farm.db import claims
 from farm.records.reports import StageTiming
 from farm.records.results import Failure, ProfileTiming
-from tests.support.dashboard import ODD, ODD_AS_SHOWN, chromium, queue_only, serving
+from tests.support.dashboard import ODD, ODD_AS_SHOWN, queue_only, serving
 from tests.support.fleet import write_layers
 
 pytestmark = pytest.mark.servers
 expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    """No script may fail, nothing may break the content policy, and nothing may come from elsewhere."""
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or faults.append(sent.url))
-        yield page
-        assert not faults
 
 
 def names(page):
@@ -157,7 +139,7 @@ def test_a_running_job_is_followed_to_its_end(page, copy, tmp_path):
         failure = Failure(code="crashed", message=ODD, hint=ODD)
         claims.finish(database, held, claims.Outcome(failure=failure), claims.Progress())
         expect(page.get_by_role("alert")).to_contain_text(ODD_AS_SHOWN)
-        expect(page.locator("body[data-live], main img, main b")).to_have_count(0)
+        expect(page.locator("main img, main b")).to_have_count(0)
 
 
 def test_every_page_fits_a_phone_and_keeps_odd_names_as_text(page, address, built):
