@@ -70,13 +70,18 @@ def by_onnxruntime(method: str | None, model: Path, samples: Sequence[Path], scr
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
-        feeds = (dict(np.load(path)) for path in samples)
+        def __len__(self) -> int:
+            return len(samples)
+
+        def set_range(self, start_index: int, end_index: int) -> None:
+            self.feeds = (dict(np.load(path)) for path in samples[start_index:end_index])
 
         def get_next(self) -> Any:
             return next(self.feeds, None)
 
     proto = onnx.load(model)
-    options: dict[str, Any] = {"extra_options": {"ActivationSymmetric": True}}
+    # One sample at a time, or its histograms refuse samples of different lengths.
+    options: dict[str, Any] = {"extra_options": {"ActivationSymmetric": True, "CalibStridedMinMax": 1}}
     if method:
         proto = onnx.version_converter.convert_version(proto, 17)  # a scale for each channel needs 13
         weights = {weight.name for weight in proto.graph.initializer}
@@ -93,7 +98,8 @@ def by_onnxruntime(method: str | None, model: Path, samples: Sequence[Path], scr
             "QuantizeBias": False,
         }
     onnx.save(proto, scratch / "float.onnx")
-    quantization.quantize_static(scratch / "float.onnx", scratch / "model.onnx", Reader(), **options)
+    with redirect_stdout(None):
+        quantization.quantize_static(scratch / "float.onnx", scratch / "model.onnx", Reader(), **options)
     return scratch / "model.onnx"
 
 

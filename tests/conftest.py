@@ -12,6 +12,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--remote", action="store_true", help="Go through `farm serve`, and run the team tests.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("remote"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("team")])
+        items[:] = [item for item in items if not item.get_closest_marker("team")]
+
+
 @pytest.fixture(autouse=True)
 def private_home(tmp_path, monkeypatch):
     """No test sees the developer's farm, or their `.env`."""

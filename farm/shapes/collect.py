@@ -33,6 +33,7 @@ class Collected:
     kept: tuple[DataSample, ...] = ()
     unused: tuple[str, ...] = ()  # names that this model lacks, with `ignore_unknown`
     warnings: tuple[str, ...] = ()  # about the files; the planner gives its own about the shapes
+    left_out: tuple[Observation, ...] = ()  # a shape set's requests that are not this model's
     spare: int = 0  # so many at the end of `kept` are not for verification, but for a budget
 
     def write_kept(self, folder: Path) -> list[Path]:
@@ -99,7 +100,15 @@ def collect_shapes(
     check_profile_count(request.strategy, len({tuple(row.shapes[name] for name in dynamic) for row in seen}))
     kept = _kept(matcher.data, model.tensors, request)
     spare = _spare(matcher.data, model.tensors, request, kept) if has_budget else ()
-    return Collected(model.signature, request, kept + spare, tuple(model.unused), tuple(warnings), len(spare))
+    return Collected(
+        model.signature,
+        request,
+        kept + spare,
+        tuple(model.unused),
+        tuple(warnings),
+        tuple(matcher.unmatched),
+        len(spare),
+    )
 
 
 def read_traffic(

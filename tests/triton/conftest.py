@@ -3,7 +3,7 @@
 import pytest
 
 from farm import Farm
-from farm.client.backend import Backend
+from farm.client.direct import DirectBackend
 from farm.export.triton import export_models
 from tests.triton.server import Triton
 
@@ -37,7 +37,9 @@ def export(farm):
     def run(server, *jobs, **options):
         name = f"model{len(list(server.repository.iterdir()))}"
         job_ids = [job.wait().id for job in jobs]
-        [model] = export_models(Backend(farm.settings), job_ids, server.repository, name=name, **options)
+        [model] = export_models(
+            DirectBackend(farm.settings), job_ids, server.repository, name=name, **options
+        )
         assert model.backend == "python"
         return name
 

@@ -37,7 +37,7 @@ class Channels:
 
     @property
     def variance(self) -> Array:
-        return np.maximum(self._squares / self.rows - self.mean**2, 0)
+        return np.asarray(self._squares / self.rows - self.mean**2).clip(0)
 
     @property
     def histogram(self) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from farm.workers.convert.builder import Builder
-from farm.workers.convert.driver import opened
+from farm.workers.convert.opening import opened
 from farm.workers.convert.repairs.precision.flow import is_matmul
 from farm.workers.graph.reference import Reference
 from farm.workers.pipeline.task import BuildTask, Conversion

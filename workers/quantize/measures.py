@@ -91,7 +91,7 @@ def sums_of(expected: Array, actual: Array, visible: Array | None = None) -> Sum
     is_whole = expected.dtype.kind in "iub"
     wanted = expected.astype(np.float64)
     got = actual.astype(np.float64) if actual.shape == expected.shape else np.full(wanted.shape, np.nan)
-    shown = np.isfinite(wanted) & (True if visible is None else visible)
+    shown: Array = np.isfinite(wanted) & (True if visible is None else visible)
     if is_whole:  # each is a class of its own
         count, same = int(shown.sum()), int((shown & (wanted == got)).sum())
         return Sums(count, count, same, same, same, count, count, count - same)

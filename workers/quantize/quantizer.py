@@ -11,7 +11,7 @@ from farm.records.results import Repair
 from farm.records.signature import Signature
 from farm.runtime.onnx_session import OnnxRuntimeError
 from farm.workers.convert.context import Context
-from farm.workers.convert.driver import opened
+from farm.workers.convert.opening import opened
 from farm.workers.convert.repairs.quantized.fp8 import require_fp8
 from farm.workers.graph.facts import is_quantized
 from farm.workers.graph.nodes import Array
@@ -37,13 +37,14 @@ class Made:
 
 def quantize_model(task: BuildTask, scratch: Path, destination: Path, original: Path) -> Made:
     """Writes `original` too, if the model that the budget goes by is not the task's file as it is."""
-    assert task.holdout is not None
+    holdout = task.holdout
+    assert holdout is not None
     graph = task.spec.graph.model_copy(update={"io_precision": None})  # the converter sees to that
     task = replace(task, spec=task.spec.model_copy(update={"graph": graph}))
     with opened(task) as context:
         files = _save(context, original) if context.repairs else ()
         try:
-            quantization = _Quantizer(context, task.holdout, scratch, original if files else task.model).run()
+            quantization = _Quantizer(context, holdout, scratch, original if files else task.model).run()
         except OnnxRuntimeError as error:
             raise ModelError(
                 f"the model cannot be calibrated, since onnxruntime does not run it on the samples: {error}",

@@ -66,7 +66,7 @@ def choose_scaling(channels: Channels, layers: Sequence[Layer], format_: Format)
         step = max(float(_peaks(channels, shift).max()), _TINY) * _FP8_HEADROOM / format_.largest
         return Scaling(step, mean, shift, ones)
     magnitudes = [np.abs(layer.weights()) for layer in layers]
-    gains = sum(np.square(own).sum(axis=(1, 3)).ravel() for own in magnitudes)
+    gains = np.sum([np.square(own).sum(axis=(1, 3)).ravel() for own in magnitudes], axis=0)
     reaches = [own.max(axis=3) for own in magnitudes]
     values, shares = channels.histogram
     values = mean[:, None] + (values - mean[:, None]) * np.float32(_UNSEEN)

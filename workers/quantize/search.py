@@ -110,7 +110,11 @@ def choose_layers(
             spare -= shares[name]
     too_few, enough = 0, len(harms)
     # Where no choice has room to spare, one that only just keeps the budget will do.
-    keeps = (lambda c: c.is_safe) if leaving(enough).is_safe else (lambda c: c.slack >= 0)
+    has_room = leaving(enough).is_safe
+
+    def keeps(choice: Choice) -> bool:
+        return choice.is_safe if has_room else choice.slack >= 0
+
     if keeps(leaving(0)):
         return leaving(0)
     if not keeps(leaving(enough)):
