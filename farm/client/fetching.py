@@ -141,7 +141,8 @@ def _outdated(backend: Backend, report: JobReport, folder: Path, memory: FileMem
 def fetch_samples(backend: Backend, report: JobReport, folder: Path) -> list[Path]:
     """The samples that the job was verified on."""
     spec = backend.asked(report.id).spec
-    paths = {folder / f"{number}.npz": blob for number, blob in enumerate(spec.samples)}
+    checked = spec.samples[: len(spec.samples) - spec.spare_samples]
+    paths = {folder / f"{number}.npz": blob for number, blob in enumerate(checked)}
     for path, blob in paths.items():
         with on_os_error(f"cannot write to {folder}", "make room, or set TMPDIR"), replacing(path) as partial:
             backend.copy_out(blob, partial, path.name)
