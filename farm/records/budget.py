@@ -55,7 +55,7 @@ class Measurement(Record):
     limit: float
     value: float
     rows: int
-    standard_error: float = 0.0
+    margin: float = 0.0  # about how much worse it may be on other inputs, or with a GPU's rounding
 
     @property
     def slack(self) -> float:

@@ -8,6 +8,7 @@ from farm.workers.graph.nodes import Array
 from farm.workers.quantize.layers import Source
 
 BINS = 64
+_EARLY = 0.25
 _AT_ONCE = 1 << 20  # elements
 
 
@@ -17,6 +18,7 @@ class Channels:
     def __init__(self, channels: int) -> None:
         self.rows = 0
         self.low, self.high = np.full(channels, np.inf, np.float32), np.full(channels, -np.inf, np.float32)
+        self.early = self.low, self.high  # the ranges after the first few samples
         self._sums, self._squares = np.zeros(channels), np.zeros(channels)
         self._counts = np.zeros(channels * BINS, np.int64)
 
@@ -30,6 +32,10 @@ class Channels:
         bins = ((rows - self.low) / np.maximum((self.high - self.low) / BINS, 1e-30)).clip(0, BINS - 1)
         places = bins.astype(np.intp) + np.arange(len(self.low)) * BINS
         self._counts += np.bincount(places.ravel("K"), minlength=len(self._counts))
+
+    @property
+    def ends(self) -> tuple[Array, Array]:
+        return self.low, self.high
 
     @property
     def mean(self) -> Array:
@@ -47,12 +53,12 @@ class Channels:
 
 
 def calibrate(
-    runs: Callable[[], Iterable[Mapping[str, Array]]], sources: Collection[Source]
+    runs: Callable[[], Iterable[Mapping[str, Array]]], sources: Collection[Source], samples: int
 ) -> dict[Source, Channels]:
     """Each call of `runs` goes through the samples. A tensor that never had a finite row is left out."""
     found: dict[Source, Channels] = {}
     for take in (Channels.add, Channels.count):
-        for tensors in runs():
+        for number, tensors in enumerate(runs()):
             for name, axis in sources:
                 channels = tensors[name].shape[axis]
                 rows, step = (
@@ -64,6 +70,9 @@ def calibrate(
                         if (name, axis) not in found:
                             found[name, axis] = Channels(channels)
                         take(found[name, axis], some)
+            for own in found.values() if take is Channels.add else ():
+                if number < samples * _EARLY or not np.isfinite(own.early[0]).all():
+                    own.early = own.low, own.high
     return found
 
 

@@ -19,6 +19,8 @@ from farm.workers.graph.nodes import Array
 from farm.workers.pipeline.task import BuildTask, Conversion
 
 DEFAULT_LIMIT = 0.99
+_STANDARD_ERRORS = 2
+_AMPLIFIED = 2
 _TINY = 1e-300
 
 
@@ -29,10 +31,13 @@ class Sums(NamedTuple):
     wide_rows: float = 0  # of more than one number, or of whole numbers
     cosines: float = 0
     agreements: float = 0
+    firm_agreements: float = 0  # those that would be left if the error were larger, in either direction
     products: float = 0
     expected_squares: float = 0
     actual_squares: float = 0
     error_squares: float = 0
+    offset_squares: float = 0  # the part of the error that moves all of a row alike
+    level_squares: float = 0  # and that part of what was expected
 
     def value(self, measure: Measure) -> float:
         if measure == "error":
@@ -60,8 +65,14 @@ class Meter:
 
     def harm(self) -> float:
         """The outputs' relative error. Unlike a share of top classes, it moves with the smallest change."""
-        errors = [Sums(*np.sum(sums, axis=0)).value("error") for sums in self._sums.values()]
-        return float(np.sqrt(np.mean(np.square(errors))))
+        squares = []
+        for budget in self._budgets:
+            total = Sums(*np.sum(self._sums[budget.output or ""], axis=0))
+            error, size = total.error_squares, total.expected_squares
+            if budget.measure == "top1":  # what all classes share changes no ranking
+                error, size = max(error - total.offset_squares, 0), size - total.level_squares
+            squares.append(error / max(size, _TINY))
+        return float(np.sqrt(np.mean(squares)))
 
     def _measurement(self, budget: Budget) -> Measurement:
         name, measure = budget.output or "", budget.measure
@@ -74,15 +85,17 @@ class Meter:
                 "give a budget that suits it, or name another output, as in --budget OUTPUT:error=0.02",
             )
         # The jackknife, since the rows of one sample are not independent.
-        without = [Sums(*np.maximum(each.sum(axis=0) - own, [*[0] * 4, -np.inf, *[0] * 3])) for own in each]
-        spread = np.std([sums.value(measure) for sums in without]) * np.sqrt(len(each) - 1)
+        without = [Sums(*others).value(measure) for others in each.sum(axis=0) - each]
+        margin = _STANDARD_ERRORS * float(np.std(without) * np.sqrt(len(each) - 1))
+        if measure == "top1":  # a few rows that all agree have no spread, however narrowly they do
+            margin = max(margin, (total.agreements - total.firm_agreements) / total.rows)
         return Measurement(
             output=name,
             measure=measure,
             limit=budget.limit,
             value=total.value(measure),
             rows=int(total.rows),
-            standard_error=float(spread),
+            margin=margin,
         )
 
 
@@ -94,15 +107,20 @@ def sums_of(expected: Array, actual: Array, visible: Array | None = None) -> Sum
     shown: Array = np.isfinite(wanted) & (True if visible is None else visible)
     if is_whole:  # each is a class of its own
         count, same = int(shown.sum()), int((shown & (wanted == got)).sum())
-        return Sums(count, count, same, same, same, count, count, count - same)
+        return Sums(count, count, same, same, same, same, count, count, count - same)
     width = next((size for size in reversed(wanted.shape[1:] or wanted.shape) if size != 1), 1)
     if not shown.any():
         return Sums()
     used = np.reshape(shown, (-1, width)).any(axis=1)
     shown, wanted, got = (np.reshape(array, (-1, width))[used] for array in (shown, wanted, got))
     is_sound = (np.isfinite(got) | ~shown).all(axis=1)
-    tops = [np.where(shown, array, -np.inf).argmax(axis=1) for array in (wanted, got)]
     wanted, got = np.where(shown, wanted, 0), np.where(shown & is_sound[:, None], got, 0)
+    best = np.where(shown, wanted, -np.inf).argmax(axis=1)
+
+    def agreements(gain: float) -> int:
+        moved = np.where(shown, wanted + gain * (got - wanted), -np.inf)
+        return int(np.sum((moved.argmax(axis=1) == best) & is_sound))
+
     products, squares, own_squares = (
         (a * b).sum(axis=1) for a, b in ((wanted, got), (wanted,) * 2, (got,) * 2)
     )
@@ -110,11 +128,13 @@ def sums_of(expected: Array, actual: Array, visible: Array | None = None) -> Sum
         len(wanted),
         len(wanted) * (width > 1),
         (_cosines(products, squares, own_squares) * is_sound).sum(),
-        ((tops[0] == tops[1]) & is_sound).sum(),
+        agreements(1),
+        (agreements(_AMPLIFIED) + agreements(-_AMPLIFIED)) / 2,
         products.sum(),
         squares.sum(),
         own_squares.sum(),
         np.square(wanted - got).sum(),
+        *((np.square(a.sum(axis=1)) / shown.sum(axis=1)).sum() * (width > 1) for a in (wanted - got, wanted)),
     )
 
 

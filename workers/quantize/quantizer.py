@@ -129,7 +129,7 @@ class _Quantizer:
         def runs() -> Iterator[dict[str, Array]]:
             return (reference.run(case.feed) for case in self._cases.of(self._holdout.calibration))
 
-        found = calibrate(runs, readers)
+        found = calibrate(runs, readers, len(self._holdout.calibration))
         scalings = {
             source: choose_scaling(own, readers[source], self._format) for source, own in found.items()
         }

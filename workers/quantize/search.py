@@ -17,7 +17,6 @@ LEAST_SHARE = 0.5  # of the layers' work. With less, the engine is not of the pr
 FOR_THE_BUDGET = "to keep the budget"
 _ROUNDING = 1e-9
 _RANKING_SAMPLES = 4
-_MARGIN = 2  # standard errors, so that the budget also holds on a GPU and on other inputs
 
 
 class Probe:
@@ -71,8 +70,9 @@ class Choice:
         return min(found.slack for found in self.measurements)
 
     @property
-    def is_safe(self) -> bool:
-        return all(found.slack >= _MARGIN * found.standard_error for found in self.measurements)
+    def safety(self) -> float:
+        """What is left of the slack after the margin."""
+        return min(found.slack - found.margin for found in self.measurements)
 
     def require_budget(self, precision: str, layers: int) -> None:
         if missed := "; ".join(found.describe() for found in self.measurements if found.slack < 0):
@@ -101,7 +101,7 @@ def choose_layers(
         tried.append(Choice(left, found))
         return tried[-1]
 
-    if leaving(0).is_safe:
+    if leaving(0).safety >= 0:
         return leaving(0)
     alone, spare = {name: harm_of(name) for name in shares}, sum(shares.values()) - LEAST_SHARE
     for name in sorted(alone, key=alone.__getitem__, reverse=True):
@@ -109,11 +109,10 @@ def choose_layers(
             harms[name] = alone[name]
             spare -= shares[name]
     too_few, enough = 0, len(harms)
-    # Where no choice has room to spare, one that only just keeps the budget will do.
-    has_room = leaving(enough).is_safe
+    wanted = min(leaving(enough).safety, 0)  # where no choice has the whole margin, as much as can be had
 
     def keeps(choice: Choice) -> bool:
-        return choice.is_safe if has_room else choice.slack >= 0
+        return choice.slack >= 0 and choice.safety >= wanted
 
     if keeps(leaving(0)):
         return leaving(0)

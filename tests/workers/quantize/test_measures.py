@@ -38,9 +38,21 @@ def metered(budget, pairs):
     return meter.measurements()[0]
 
 
-def test_the_standard_error_is_that_of_a_mean_over_samples():
+def test_the_margin_is_two_standard_errors_of_a_mean_over_samples():
     found = metered("y:top1=0.5", [([1], [own]) for own in (1, 1, 1, 0)])
-    assert (found.value, found.slack, found.standard_error) == pytest.approx((0.75, 0.25, 0.25))
+    assert (found.value, found.slack, found.margin) == pytest.approx((0.75, 0.25, 0.5))
+
+
+def test_rows_that_only_just_agree_leave_a_margin():
+    narrow, clear = (metered("y:top1=0.9", [([[gap, 0.0]], [[gap + 5, 5.6]])] * 2) for gap in (1.0, 9.0))
+    assert [(found.value, found.margin) for found in (narrow, clear)] == [(1, 0.5), (1, 0)]
+
+
+@pytest.mark.parametrize(("budget", "harm"), [("y:top1=0.9", 0), ("y:error=0.1", 1)])
+def test_moving_all_classes_alike_harms_no_ranking(budget, harm):
+    meter = Meter([Budget.parse(budget)])
+    meter.add(Case("", dict), {"y": np.array([[1.0, -1]])}, {"y": np.array([[2.0, 0]])})
+    assert meter.harm() == pytest.approx(harm)
 
 
 def test_one_score_has_no_top_class():

@@ -64,6 +64,17 @@ def test_outlying_channels_cost_no_accuracy(tmp_path):
     assert unseen_error(task.model, quantized(task)[0].model) < 0.03  # one plain scale gives 0.7
 
 
+def test_a_channel_that_was_quiet_on_the_samples_has_room_to_fire(tmp_path):
+    def features(seed):
+        """As before a classifier: each row has one loud channel, and the samples show only half of them."""
+        x = np.abs(models.normal(seed, 2, models.WIDTH, scale=0.1))
+        x[[0, 1], np.random.default_rng(seed).integers(0, 16, 2) + 16 * (seed >= 900)] = 5
+        return {"x": x}
+
+    task = task_for(tmp_path, chain("y = MatMul(x, a)"), feed=features, count=32)
+    assert unseen_error(task.model, quantized(task)[0].model, features) < 0.05
+
+
 @pytest.mark.skipif(not HAS_INT8_CONVOLUTIONS, reason="needs TensorRT-RTX 1.7")
 def test_padded_grouped_and_one_dimensional_convolutions(tmp_path):
     task = task_for(tmp_path, models.convolutions(), feed=models.images)
