@@ -31,7 +31,10 @@ def result_types(task, conversion):
     model = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
     graphs = list(graph_protos(model.graph))
     types = {v.name: v.type.tensor_type.elem_type for g in graphs for v in (*g.value_info, *g.output)}
-    return {key: types[n.output[0]] for g in graphs for n in g.node for key in (n.name, n.op_type)}
+    # A node that is taken out of a branch gets a longer name.
+    nodes = [n for g in graphs for n in g.node]
+    copies = {n.name.partition("/farm")[0]: types[n.output[0]] for n in nodes if n.op_type != "Cast"}
+    return copies | {key: types[n.output[0]] for n in nodes for key in (n.name, n.op_type)}
 
 
 def outcome(task, conversion):
