@@ -48,7 +48,7 @@ def leave_old_opset(context: Context) -> None:
             if attribute(node, "mode") == "bilinear":
                 node.attributes["mode"] = ir.AttrString("mode", "linear")
     context.upgraded_from = first
-    description = f"a model of opset {first} is written in today's way of broadcasting"
+    description = f"a model of opset {first} is raised to opset 7, with its broadcasting written out"
     context.record("old-broadcasting", description, [node for node, count in trailing.items() if count])
 
 
