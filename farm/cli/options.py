@@ -126,7 +126,7 @@ Arithmetic = Annotated[
     typer.Option(
         "--precision",
         metavar="P",
-        help="The rounding to allow for: fp32, tf32, fp16, bf16 or int8. By default, the candidate's own.",
+        help="The rounding to allow for: fp32, tf32, fp16, bf16, int8 or fp8; the candidate's by default.",
         rich_help_panel="Verification",
         show_default=False,
     ),

@@ -3,7 +3,7 @@ import json
 import onnx
 import pytest
 
-from tests.support.quantizing import perceptron, write_samples
+from tests.support.quantizing import perceptron, quantized, task_for, write_samples
 
 MODEL = ("m.onnx", "--samples", "samples")
 
@@ -34,6 +34,15 @@ def test_a_job_for_each_precision_from_submit_to_fetch(farm, cli, tmp_path):
     assert cli("submit", *MODEL, *flags).status == 0
     assert farm.job("again").report.quantization == coded.quantization
     assert ["left in fp32" in cli("logs", name).out for name in ("both-int8", "again")] == [True, False]
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1, 0), (1.3, 1)])
+def test_compare_allows_for_fp8s_rounding_and_no_more(gain, status, cli, tmp_path):
+    model = perceptron()
+    model.graph.node[-1].attribute[1].f *= gain
+    graph = quantized(task_for(tmp_path / "fp8", model, "fp8"))[0].model
+    found = cli("compare", "m.onnx", graph, "--samples", "samples/0.npz")
+    assert (found.status, "fp8 rounding is allowed for" in found.out) == (status, True), found.out
 
 
 def test_the_last_precision_wins_with_a_warning(farm, cli):

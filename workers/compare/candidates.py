@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from farm.errors import FarmError, InputError, ModelError, listed
 from farm.host.digests import hash_file
+from farm.records.budget import QUANTIZED
 from farm.records.manifest import ENGINE_FILE, Manifest, parsed_files
 from farm.records.profile import Profile
 from farm.records.results import BuildResult
@@ -76,7 +77,12 @@ def _graph_subject(
 def _open_fetched(folder: Path, manifest: Manifest, model: Original, precision: Precision | None) -> Opened:
     ends = Signature(inputs=manifest.inputs, outputs=manifest.outputs)
     notes, graph = _differences(model, ends), _converted_graph(folder, manifest, model)
-    task = _with_spec(model.task, target=manifest.target, graph=manifest.graph, builder=manifest.builder)
+    options = manifest.graph
+    if options.precision in QUANTIZED and "int8" in _kinds(
+        model.task, model.conversion.reference_path(model.task)
+    ):
+        options = options.model_copy(update={"precision": "model"})  # the reference has the quantizers too
+    task = _with_spec(model.task, target=manifest.target, graph=options, builder=manifest.builder)
     try:
         _open_gpu()
     except NoGpuError as error:
@@ -176,7 +182,10 @@ def _own_precision(model: Original, graph: Path) -> tuple[Precision, str]:
     """The reference's own half types and quantizers are allowed for anyway, and only where they are."""
     added = _kinds(model.task, graph) - _kinds(model.task, model.conversion.reference_path(model.task))
     if "int8" in added:
-        return "int8", "since the candidate is quantized and the reference is not"
+        return (
+            "fp8" if "fp8" in added else "int8",
+            "since the candidate is quantized and the reference is not",
+        )
     for half in (half for half in _HALVES if half in added):
         return half, "since the candidate has that type and the reference has not"
     return "fp32", "since the candidate has no coarser type than the reference"
@@ -186,6 +195,7 @@ def _kinds(task: BuildTask, graph: Path) -> set[Precision]:
     with Context(task, graph) as context:
         found = {half for half, dtype in _HALVES.items() if context.may_have(dtype)}
         operators = {node.op_type for body in context.graphs_as_read for node in body.node}
+        found |= {"fp8"} if context.may_have(ir.DataType.FLOAT8E4M3FN) else set()
     if any(part in operator for operator in operators for part in _QUANTIZERS):
         found.add("int8")
     return found

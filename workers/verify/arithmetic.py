@@ -9,13 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from farm.models.onnx_file import open_model
-from farm.records.budget import QUANTIZED
 from farm.records.spec import BuildSpec
 from farm.workers.convert.repairs.precision.flow import is_matmul
 from farm.workers.graph.loading import load_graph
 from farm.workers.graph.nodes import Array, all_values, attribute, input_at, made_by, source_of, stored_tensor
 
-Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8"]
 # Which inputs are the weight's codes and their scale. Without one, the scale is applied to the product.
 _CODED_WEIGHTS = {
     **dict.fromkeys(("MatMulInteger", "ConvInteger"), (1, None)),
@@ -54,10 +53,9 @@ class Arithmetic:
 
     @classmethod
     def of(cls, spec: BuildSpec, *, on_gpu: bool) -> "Arithmetic":
-        if spec.graph.precision in ("fp16", "bf16"):
+        """A job never gets here with int8 or fp8: its task is for the quantized model by then."""
+        if spec.graph.precision in ("fp16", "bf16", "int8", "fp8"):
             return cls(spec.graph.precision, on_gpu)
-        if spec.graph.precision in QUANTIZED:  # `farm compare` holds such an engine to the float model
-            return cls("int8", on_gpu)
         if on_gpu and spec.builder.tf32:
             return cls("tf32", on_gpu)
         return cls("fp32", on_gpu, hidden_tf32=on_gpu and spec.splits_products)

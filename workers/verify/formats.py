@@ -16,4 +16,4 @@ CPU_FP32, GPU_FP32 = Format(2**-20, "fp32"), Format(2**-18, "fp32")
 TF32, FP16, BF16 = Format(2**-11, "tf32"), Format(2**-11, "fp16"), Format(2**-8, "bf16", 16)
 # Before a quantizer of the model's own. It moves a few codes in a hundred, as any other arithmetic would.
 CODES = Format(2**-9, "quantized")
-INT8 = Format(2**-7, "int8")
+INT8, FP8 = Format(2**-7, "int8"), Format(2**-4, "fp8", 20)

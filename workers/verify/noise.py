@@ -14,7 +14,7 @@ from farm.workers.graph.facts import Ranking
 from farm.workers.graph.nodes import Array
 from farm.workers.pipeline.task import BuildTask, Conversion
 from farm.workers.verify.arithmetic import Arithmetic
-from farm.workers.verify.formats import BF16, CODES, FP16, INT8, Format
+from farm.workers.verify.formats import BF16, CODES, FP8, FP16, INT8, Format
 from farm.workers.verify.rounding import Rounding
 from farm.workers.verify.sites import Sites
 from farm.workers.verify.values import as_numbers
@@ -56,7 +56,7 @@ class NoiseModel:
         return self.coarsest(tensor, (FP16, BF16))
 
     def is_quantized(self, tensor: str) -> bool:
-        return any(tensor in self._reached.get(format_, ()) for format_ in (CODES, INT8))
+        return any(tensor in self._reached.get(format_, ()) for format_ in (CODES, INT8, FP8))
 
     def run(self, feed: Mapping[str, Any], draw: int, strength: float) -> Arrays:
         controls = self._rounding.controls(draw, strength, breaks_ties=abs(strength) > 1)

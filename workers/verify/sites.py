@@ -21,7 +21,7 @@ from farm.workers.graph.nodes import (
     stored_tensor,
 )
 from farm.workers.verify.arithmetic import Arithmetic, Step
-from farm.workers.verify.formats import BF16, CODES, CPU_FP32, FP16, GPU_FP32, INT8, TF32, Format
+from farm.workers.verify.formats import BF16, CODES, CPU_FP32, FP8, FP16, GPU_FP32, INT8, TF32, Format
 
 _TYPE = ir.DataType
 _FLOATS = (_TYPE.FLOAT, _TYPE.DOUBLE)  # half types have been widened by the time that this is asked
@@ -140,8 +140,8 @@ class Sites:
     def _own_format(self, value: ir.Value, index: int, operands: Format, working: Format) -> Format:
         """An int8 matmul adds its bias in 32 bits, and a candidate may leave any operand as a float."""
         step = self._arithmetic.steps.get(value.name or "", Step())
-        if operands == INT8:
-            return working if step is None or (index == 2 and rank_of(value) == 1) else INT8
+        if operands in (INT8, FP8):
+            return working if step is None or (index == 2 and rank_of(value) == 1) else operands
         return INT8 if step and step.size is not None and stored_tensor(value) is not None else operands
 
     def _operand_format(self, node: ir.Node, working: Format) -> Format:
@@ -152,8 +152,8 @@ class Sites:
         has_matmuls = node.op_type != "MatMul" and any(part in node.op_type for part in _ALSO_MULTIPLY)
         if not (is_matmul(node) or is_hidden or has_matmuls):
             return working
-        if arithmetic.precision == "int8":
-            return INT8
+        if arithmetic.precision in ("int8", "fp8"):
+            return INT8 if arithmetic.precision == "int8" else FP8
         has_tf32 = arithmetic.precision == "tf32" or (arithmetic.on_gpu and arithmetic.precision != "fp32")
         return (
             TF32 if working == self.fine and (has_tf32 or (is_hidden and arithmetic.hidden_tf32)) else working

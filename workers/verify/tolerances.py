@@ -24,6 +24,7 @@ _LEAST_SLICE = 16
 # For --rtol without --atol and the reverse, and where noise cannot be measured. atol is in units of the
 # output's root mean square.
 _DEFAULTS = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 2e-2, "bf16": 8e-2, "quantized": 1e-1, "int8": 1e-1}
+_DEFAULTS["fp8"] = _DEFAULTS["int8"]
 
 
 class Tolerance(Protocol):

@@ -135,6 +135,14 @@ def test_the_judge_is_given_the_quantized_graph_and_the_budget_the_cut_model(tmp
     assert [(tensor.name, tensor.dtype) for tensor in conversion.signature.outputs] == [("h", "float16")]
 
 
+def test_a_bundle_is_quantized_and_measured(tmp_path):
+    body = "p = MatMul(x, a) h = Relu(p) s = Cast<to=8>(h) f = Cast<to=1>(s) q = MatMul(f, b) y = Tanh(q)"
+    result = run_pipeline(task_for(tmp_path, chain(body), count=8, fallback=True, min_segment=1))
+    assert [part.is_engine for part in result.partition.parts] == [True, False, True]
+    assert (result.quantization.quantized, result.verification.outcome) == (2, "passed")
+    assert 0.99 < result.accuracy.measurements[0].value < 1
+
+
 def test_a_layer_inside_a_fused_operator_is_found(tmp_path):
     example = next(own for own in FUSED.values() if own.model.graph.node[0].op_type == "FusedGemm")
 
