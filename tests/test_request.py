@@ -62,7 +62,7 @@ def test_options_as_people_write_them():
     ("options", "cause"),
     [
         ({"precison": "fp16"}, "did you mean precision"),
-        ({"precision": "int8"}, "quantize the model first"),
+        ({"precision": "int4"}, "quantize the model first"),
         ({"priority": 10}, "priority cannot be 10"),
         ({"timeout": float("nan")}, "timeout cannot be nan"),
         ({"freeze": "x"}, "NAME=VALUE"),

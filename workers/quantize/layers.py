@@ -14,7 +14,15 @@ from farm.workers.convert.repairs.precision.flow import is_matmul
 from farm.workers.convert.repairs.precision.widening import widen
 from farm.workers.convert.repairs.quantized.pairs import lacks_int8_convolutions
 from farm.workers.graph.facts import HIDDEN_MATMULS
-from farm.workers.graph.nodes import Array, attribute, input_at, operator_of, required_inputs, stored_tensor
+from farm.workers.graph.nodes import (
+    Array,
+    attribute,
+    input_at,
+    made_by,
+    operator_of,
+    required_inputs,
+    stored_tensor,
+)
 from farm.workers.graph.opsets import WORKING_OPSET
 from farm.workers.graph.weightless import in_memory
 
@@ -118,5 +126,8 @@ def _obstacle(context: Context, node: ir.Node, weights: Array | None) -> str | N
 
 
 def _constant(context: Context, value: ir.Value | None) -> Array | None:
+    """Folding stops short of a table of embeddings, which a language model's last layer reads transposed."""
+    if (node := made_by(value, "Transpose")) and (table := stored_tensor(node.inputs[0])) is not None:
+        return in_memory(table).numpy().transpose(attribute(node, "perm"))
     tensor = stored_tensor(value)
     return context.constant(value) if tensor is None else in_memory(tensor).numpy()

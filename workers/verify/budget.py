@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from farm.errors import InputError, ModelError
-from farm.records.budget import Accuracy, Quantization
+from farm.records.budget import Accuracy, Measurement, Quantization
 from farm.records.results import BuildResult
 from farm.runtime.onnx_session import OnnxRuntimeError
 from farm.units import counted
@@ -24,12 +24,17 @@ class Measured:
     def findings(self) -> dict[str, Any]:
         warnings = tuple(
             f"top1={found.limit} was measured on {counted(found.rows, 'row')} of {found.output}, too few to "
-            "tell it from 1: give more samples"
+            f"show that it holds on other inputs; that takes {_rows_needed(found):,}, so give more samples"
             for found in self.accuracy.measurements
-            if found.measure == "top1" and 0 < found.rows * (1 - found.limit) < 0.999
+            if found.measure == "top1" and found.limit < 1 and found.rows < _rows_needed(found)
         )
         layers = {"quantization": self.layers} if self.layers else {}
         return {"accuracy": self.accuracy, "warnings": warnings, **layers}
+
+
+def _rows_needed(found: Measurement) -> int:
+    """The rule of three: if n rows all agree, up to 3/n of others may not, at a confidence of 95%."""
+    return round(3 / (1 - found.limit))
 
 
 def has_budget(task: BuildTask, result: BuildResult) -> bool:

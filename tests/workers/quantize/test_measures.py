@@ -9,6 +9,7 @@ from farm.records.request import Request
 from farm.workers.cases.making import Case
 from farm.workers.quantize.measures import Meter, budgets_by_output, sums_of
 from tests.support.quantizing import chain
+from tests.support.rewrites import written
 
 NAN, INF = np.nan, np.inf
 
@@ -85,6 +86,15 @@ def test_which_outputs_a_budget_is_for(given, chosen, tmp_path):
             budgets_by_output(*arguments)
     else:
         assert list(map(str, budgets_by_output(*arguments))) == chosen
+
+
+def test_a_kv_cache_has_no_budget_unless_it_is_named(tmp_path):
+    text = """(float[1, n, 4] x, float[1, t, 4] past) => (float[1, m, 4] y, float[1, m, 4] present) {
+        present = Concat<axis=1>(past, x) y = Relu(present) }"""
+    onnx.save(written(text, {}).model, path := tmp_path / "m.onnx")
+    signature = signature_of(onnx.load(path))
+    given = [Budget.parse("top1=0.9"), Budget.parse("present:error=0.1")]
+    assert [budget.output for budget in budgets_by_output(given, signature, path)] == ["y", "present"]
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,12 @@ import pytest
 
 from farm.errors import InputError, ModelError
 from farm.host import tensorrt_api
+from farm.records.budget import Accuracy, Measurement
 from farm.workers.convert import convert
 from farm.workers.graph.reference import Reference
 from farm.workers.job import run_pipeline
 from farm.workers.quantize.holdout import split_samples
+from farm.workers.verify.budget import Measured
 from tests.support import quantizing as models
 from tests.support.fused_examples import FUSED
 from tests.support.quantizing import chain, quantized, rows, task_for
@@ -115,6 +117,13 @@ def test_half_precision_fails_a_budget_that_it_cannot_keep(tmp_path):
         run_pipeline(unhealed(task))
 
 
+@pytest.mark.parametrize(("rows", "warned"), [(59, True), (60, False)])
+def test_top1_on_few_rows_gets_a_warning(rows, warned):
+    found = Measurement(output="y", measure="top1", limit=0.95, value=1, rows=rows)
+    warnings = Measured(Accuracy(level="graph", samples=rows, measurements=(found,))).findings()["warnings"]
+    assert ["that takes 60" in warning for warning in warnings] == [True] * warned
+
+
 def test_masked_positions_are_left_out(tmp_path):
     task = task_for(tmp_path, models.encoder(tmp_path), feed=models.texts)
     [found] = run_pipeline(task).accuracy.measurements
@@ -133,6 +142,12 @@ def test_the_judge_is_given_the_quantized_graph_and_the_budget_the_cut_model(tmp
     )
     assert [repair.name for repair in result.repairs] == ["outputs", "int8"]
     assert [(tensor.name, tensor.dtype) for tensor in conversion.signature.outputs] == [("h", "float16")]
+
+
+def test_tied_weights_are_a_layer(tmp_path):
+    task = task_for(tmp_path, chain("p = MatMul(x, a) tied = Transpose(a) y = MatMul(p, tied)"), count=8)
+    made = quantized(task)[0].model
+    assert (coded_layers(made), unseen_error(task.model, made) < 0.04) == (["int8"] * 2, True)
 
 
 def test_a_bundle_is_quantized_and_measured(tmp_path):
@@ -176,7 +191,7 @@ def test_ten_times_the_samples_take_no_more_memory(tmp_path):
             tracemalloc.stop()
 
     quantized(task_for(tmp_path, models.perceptron()))  # imports
-    assert peak(80) < 1.2 * peak(8)
+    assert peak(80) - peak(8) < 8 * 512 * models.WIDTH * 4  # 8 of the 72 further samples
 
 
 BODY = "p = MatMul(x, a) y = If(on) <then_branch = t () => (float[n, 32] u) { u = MatMul(p, b) }, "
