@@ -147,7 +147,7 @@ def test_the_kernels_are_stored_and_used_only_when_they_fit(tmp_path, monkeypatc
 def test_a_profile_waits_for_its_own_kernels_alone(tmp_path):
     assert verify(tmp_path, samples=[sample(2, 8), sample(3, 5)]).outcome == "passed"
     for profile, feed in enumerate([sample(2, 8), sample(3, 5)]):
-        engine = Engine.load(tmp_path)
+        engine = Engine.load(tmp_path, warm=False)
         assert_encodes(engine, feed)
         assert list(engine._runner.engine.factories) == [profile]
 
