@@ -84,9 +84,9 @@ def _least_error(channels: Channels, layers: Sequence[Layer], shifts: Sequence[A
     values = mean[:, None] + (values - mean[:, None]) * np.float32(_UNSEEN)
     variance = channels.variance
     norms = np.sqrt(gains).clip(max(np.sqrt(gains.max()) / 100, _TINY))
-    room, multiples = 1.0, _RANGES
+    room, multiples = 1.0, list(_RANGES)
     if (growth := _growth(channels, mean)) > _SETTLED:  # any channel may yet grow so, up to the loudest
-        room, multiples = growth, tuple(own for own in _RANGES if own > 1)
+        room, multiples = growth, [own for own in _RANGES if own > 1]
 
     def smoothed(ends: Ends, shift: Array, smoothing: tuple[float, float] | None) -> tuple[Array, float]:
         """The factors, and the peak after them."""
@@ -141,7 +141,7 @@ def _peaks(ends: Ends, shift: Array) -> Array:
 
 
 def _floored(peaks: Array, quantile: float) -> Array:
-    return peaks.clip(max(np.quantile(peaks, quantile), peaks.max() / 1000, _TINY))
+    return np.asarray(peaks.clip(max(np.quantile(peaks, quantile), peaks.max() / 1000, _TINY)))
 
 
 def _growth(channels: Channels, mean: Array) -> float:
