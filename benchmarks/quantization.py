@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx.reference import ReferenceEvaluator
 
 from farm.errors import FarmError
 from farm.records.request import Request
@@ -130,6 +131,11 @@ def with_float_weights(model: Path) -> onnx.ModelProto:
     proto = onnx.load(model)
     stored = {weight.name: weight for weight in proto.graph.initializer}
     stored |= {n.output[0]: n.attribute[0].t for n in proto.graph.node if n.op_type == "Constant"}
+    for node in [n for n in proto.graph.node if n.op_type == "QuantizeLinear" and n.input[0] in stored]:
+        arrays = {name: onnx.numpy_helper.to_array(stored[name]) for name in node.input}
+        [codes] = ReferenceEvaluator(node).run(None, arrays)
+        stored[node.output[0]] = onnx.numpy_helper.from_array(codes)
+        proto.graph.node.remove(node)
     for node in [n for n in proto.graph.node if n.op_type == "DequantizeLinear" and n.input[0] in stored]:
         codes, step, *zero = (onnx.numpy_helper.to_array(stored[n]).astype(np.float32) for n in node.input)
         axis = next((a.i for a in node.attribute if a.name == "axis"), 1) % max(codes.ndim, 1)
@@ -179,12 +185,15 @@ def main() -> None:
     parser.add_argument(
         "--modelopt", type=Path, help="the Python of an environment with nvidia-modelopt[onnx]"
     )
+    parser.add_argument("--most", type=int, help="of the samples, and of the unseen inputs")
     parser.add_argument("--memory", action="store_true")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     for name in arguments.names:
         model = arguments.folder / name / "model.onnx"
-        samples, unseen = (sorted((model.parent / part).iterdir()) for part in ("samples", "unseen"))
+        samples, unseen = (
+            sorted((model.parent / part).iterdir())[: arguments.most] for part in ("samples", "unseen")
+        )
         if arguments.memory:
             for count in (16, 160):
                 with ProcessPoolExecutor(1) as pool:
