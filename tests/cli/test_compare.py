@@ -106,7 +106,7 @@ def test_a_missing_output_is_a_mismatch_and_another_input_an_error(cli, referenc
         (["samples"], "has no manifest.json"),
         (["empty.plan"], "is empty"),
         (["samples/0.npz"], "ONNX"),
-        (["reference.onnx", "--precision", "fp8"], "give one of fp32, tf32, fp16, bf16, int8"),
+        (["reference.onnx", "--precision", "fp4"], "give one of fp32, tf32, fp16, bf16, int8"),
         (["reference.onnx", "--rtol", "-1"], "rtol cannot be"),
         (["reference.onnx", "-o", "reference.onnx"], "is not a folder"),
     ],
