@@ -118,7 +118,7 @@ FLOW_CASES = {
         ROWS,
     ),
     "loop-reads-a-stack": RepairCase(
-        "loop-stack",
+        "loop-result",
         _each_row(
             "piece = Gather(x, i)",
             """y = Loop(one, yes, stack) <body = again (int64 j, bool more, float[?,4] s)

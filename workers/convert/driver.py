@@ -111,7 +111,7 @@ _LAST: Sequence[Pass] = (
     cures.unfuse_for_cures,
     cures.record_unspecialized,
     loop_reads.copy_shared_first_states,
-    loop_reads.copy_stacks_that_loops_read,
+    loop_reads.copy_results_that_loops_read,
 )
 
 

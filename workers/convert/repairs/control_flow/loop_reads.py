@@ -1,4 +1,4 @@
-"""What a loop reads from the graph around it: a stack, a shared state, or a size that the data decides."""
+"""What a loop reads from the graph around it: a result, a shared state, or a size that the data decides."""
 
 import onnx_ir as ir
 
@@ -20,19 +20,18 @@ _LOOPS = ("Loop", "Scan")
 _VIEWS = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
 
-def copy_stacks_that_loops_read(context: Context) -> None:
-    """TensorRT-RTX cannot tell how two loops nest, if one's body reads the other's stack directly."""
+def copy_results_that_loops_read(context: Context) -> None:
+    """TensorRT-RTX cannot tell how two loops nest, if one's body reads the other's result directly."""
     for node in context.nodes(*_LOOPS) if context.flavour == "rtx" else ():
-        kept = len(node.inputs) - (2 if node.op_type == "Loop" else attribute(node, "num_scan_inputs"))
-        for stack in node.outputs[kept:]:
-            if uses := [use for use in stack.uses() if use.node.graph is not node.graph]:
+        for result in node.outputs:
+            if uses := [use for use in result.uses() if use.node.graph is not node.graph]:
                 b = context.builder(node)
-                copy = b.Identity(stack)
+                copy = b.Identity(result)
                 assert node.graph is not None
                 node.graph.insert_after(node, b.nodes)
                 for reader, index in uses:
                     reader.replace_input_with(index, copy)
-                context.record("loop-stack", "a body reads a copy of what a loop before it stacked", [node])
+                context.record("loop-result", "a body reads a copy of an earlier loop's result", [node])
 
 
 def copy_shared_first_states(context: Context) -> None:
