@@ -43,6 +43,7 @@ from farm.workers.stages import STAGES
 # The farm must never end in one of these. A mismatch on a GPU is TensorRT's fault, which the farm has caught.
 FAULTS = ("unnamed", "crashed", "wrong-graph", "wrong-and-passed")
 _TOLERANCE = 2e-2  # of an output's largest value: far above TF32 and fp16, and far below a wrong element
+_FOUND = 0.9
 
 # Given an empty folder, it returns the one that has the model.
 Maker = Callable[[Path], Path]
@@ -118,6 +119,10 @@ def _first_difference(folder: Path, task: BuildTask, conversion: Conversion, res
     answers = list(_feeds(folder / "expected")) or list(map(Reference(task.model).run, feeds))
     for index, (feed, expected) in enumerate(zip(feeds, answers, strict=True)):
         actual = run(feed)
+        if expected.keys() >= {"boxes", "scores", "labels"}:
+            if (share := share_found(actual, expected)) < _FOUND:
+                return f"sample {index}: only {share:.0%} of the detections are found"
+            continue
         for name, wanted in expected.items():
             if actual[name].shape != wanted.shape:
                 return f"sample {index}: {name} has the shape {actual[name].shape}, not {wanted.shape}"
@@ -126,6 +131,19 @@ def _first_difference(folder: Path, task: BuildTask, conversion: Conversion, res
             if not np.allclose(actual[name].astype(float), wanted.astype(float), 0, limit, equal_nan=True):
                 return f"sample {index}: {name} differs"
     return ""
+
+
+def share_found(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> float:
+    """Of a detector's results, in any order: rounding swaps scores that nearly tie, and moves the last cut."""
+    same = expected["labels"][:, None] == actual["labels"]
+    for name in ("boxes", "scores"):
+        wanted, got = (np.column_stack([results[name]]) for results in (expected, actual))
+        same &= np.abs(wanted[:, None] - got).max(axis=2) <= _TOLERANCE * np.abs(wanted).max(initial=0)
+    return (
+        float(min(same.any(axis=0).sum(), same.any(axis=1).sum()) / max(same.shape))
+        if any(same.shape)
+        else 1.0
+    )
 
 
 def _in_child(make: Maker, scratch: Path, arguments: argparse.Namespace) -> None:

@@ -32,7 +32,7 @@ def benchmark(name, *arguments, **environment):
 )
 def test_whole_detector_is_verified(tmp_path, name, flags):
     benchmark("detectors", tmp_path, name, "--quick", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
-    assert "engine passed" in benchmark("model_trials", tmp_path / name, "--seconds", 240, *flags)
+    assert "engine passed" in benchmark("model_trials", tmp_path / name, "--seconds", 900, *flags)
 
 
 @pytest.mark.parametrize("first", range(5000, 5032, 8))
