@@ -134,7 +134,7 @@ def _first_difference(folder: Path, task: BuildTask, conversion: Conversion, res
 
 
 def share_found(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> float:
-    """Of a detector's results, in any order: rounding swaps scores that nearly tie, and moves the last cut."""
+    """Of a detector's results, in any order: rounding swaps scores that nearly tie."""
     same = expected["labels"][:, None] == actual["labels"]
     for name in ("boxes", "scores"):
         wanted, got = (np.column_stack([results[name]]) for results in (expected, actual))
