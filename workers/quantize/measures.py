@@ -113,7 +113,7 @@ def sums_of(expected: Array, actual: Array, visible: Array | None = None) -> Sum
         return Sums()
     used = np.reshape(shown, (-1, width)).any(axis=1)
     shown, wanted, got = (np.asarray(array).reshape(-1, width)[used] for array in (shown, wanted, got))
-    is_sound = (np.isfinite(got) | ~shown).all(axis=1)
+    is_sound: Array = np.asarray((np.isfinite(got) | ~shown).all(axis=1))
     wanted, got = np.where(shown, wanted, 0), np.where(shown & is_sound[:, None], got, 0)
     best = np.where(shown, wanted, -np.inf).argmax(axis=1)
 

@@ -137,7 +137,8 @@ def quantize_weights(layer: Layer, scaling: Scaling, format_: Format) -> Weights
 
 
 def _peaks(ends: Ends, shift: Array) -> Array:
-    return np.maximum(ends[1] - shift, shift - ends[0])
+    peaks: Array = np.maximum(ends[1] - shift, shift - ends[0])
+    return peaks
 
 
 def _floored(peaks: Array, quantile: float) -> Array:
