@@ -61,7 +61,7 @@ def test_shell_completion():
 
     assert complete("farm su") == ["submit"]
     assert complete("farm submit --prec") == ["--precision"]
-    assert complete("farm submit --precision f") == ["fp16", "fp32"]
+    assert complete("farm submit --precision f") == ["fp16", "fp32", "fp8"]
 
 
 @pytest.mark.parametrize("flag", ["--older-than", "--max-size"])
