@@ -1,18 +1,36 @@
 """Take a job through the pipeline: on to a bundle if it is refused, and to a cure if it is wrong."""
 
 from farm.errors import ModelError
+from farm.records.budget import QUANTIZED
 from farm.records.results import BuildResult
 from farm.workers.convert import BlockedError
 from farm.workers.pad import without_padding
 from farm.workers.pipeline.driver import Pipeline
 from farm.workers.pipeline.stage import Host
 from farm.workers.pipeline.task import BuildTask
+from farm.workers.quantize import QUANTIZE
 from farm.workers.stages import STAGES
 from farm.workers.verify.budget import require_budget
 
 
 def run_job(pipeline: Pipeline) -> BuildResult:
     """Leave the engine in the task's folder. A mismatch is in the result; other faults are raised."""
+    precision = pipeline[BuildTask].spec.graph.precision
+    if precision not in (*QUANTIZED, "auto"):
+        return finish(pipeline)
+    from farm.workers.choosing import choose_precision, time_against_fp16
+
+    pipeline.run(before=QUANTIZE)
+    task = pipeline[BuildTask]
+    if precision == "auto":
+        choose_precision(pipeline, finish)
+    elif (accuracy := finish(pipeline).accuracy) and accuracy.level == "engine":
+        time_against_fp16(pipeline, task, _run)
+    return pipeline.result
+
+
+def finish(pipeline: Pipeline) -> BuildResult:
+    """The job in one precision."""
     given = pipeline[BuildTask].spec.verify
     if _run(pipeline).verification.outcome == "mismatch" and given.heal:
         from farm.workers.healing import heal

@@ -61,6 +61,8 @@ def local_task(
     frontend = spec.model.frontend
     python = Environment(settings.frontends_folder, FRONTENDS[frontend]).require() if frontend else None
     unverified = spec.model_copy(update={"verify": VerifyOptions(mode="off")})
+    if spec.graph.precision == "auto":  # only a job can time the others
+        unverified = unverified.with_graph(precision="fp32")
     return BuildTask(unverified, model, samples, Path(mkdtemp(dir=scratch)), tuple(settings.plugins), python)
 
 

@@ -12,7 +12,7 @@ from farm.cli.foreign_flags import BuildCommand
 _COMMANDS = {
     "Build": ("submit:submit", "check:check", "shapes:shapes"),
     "Jobs": ("jobs:status", "jobs:jobs", "jobs:logs", "jobs:wait", "jobs:cancel", "jobs:retry", "jobs:fetch"),
-    "Use an engine": ("run:run", "run:bench", "compare:compare", "export:export"),
+    "Use an engine": ("run:run", "run:bench", "compare:compare", "diff:diff", "export:export"),
     "Operate": (
         "env:init_env",
         "admin:doctor",

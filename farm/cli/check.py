@@ -103,6 +103,8 @@ def _preview(
     if spec.parsed_target.flavour == "trt" and not _has_tensorrt(settings):
         spec = spec.model_copy(update={"target": "rtx"})
         warnings.append(f"{asked} cannot be built here, so the model was checked for rtx, which lacks more")
+    if request.precision == "auto":
+        warnings.append("--precision auto is decided by a job on a GPU, so the model was checked in fp32")
     model_name = f"{request.model} ({request.part})" if request.part else request.model
     model_name += f" in {request.precision}" if request.name else ""  # one of several precisions
     start = Preview(model=model_name, target=asked, warnings=tuple(warnings), errors=tuple(errors))

@@ -175,6 +175,8 @@ def _show(report: JobReport, rows: Iterator[tuple[str, str]]) -> None:
 def _result_rows(report: JobReport) -> Iterator[tuple[str, str]]:
     yield from plan_rows(report.profiles, report.repairs, report.cures, report.padding, report.inputs)
     yield from budget_rows(report.quantization, report.accuracy)
+    if report.precisions:
+        yield "precisions", "\n".join(report.precisions.describe())
     for artifact in report.artifacts:
         if artifact.name == ENGINE_FILE and report.toolchain:
             flavour = "TensorRT-RTX" if report.toolchain.flavour == "rtx" else "TensorRT"

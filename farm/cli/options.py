@@ -11,7 +11,7 @@ _COMPLETIONS = {
     "--hardware-compatibility": ["ampere-plus", "same-capability"],
     "--io-precision": ["fp16", "bf16"],
     "--pad": ["auto"],
-    "--precision": ["fp16", "bf16", "fp32", "int8", "fp8"],
+    "--precision": ["fp16", "bf16", "fp32", "int8", "fp8", "auto"],
     "--strategy": ["auto", "range", "optimal", "range-optimal", "implicit-batch"],
     "--target": ["rtx", *(f"rtx:sm{capability}" for capability in RTX_CAPABILITIES)],
     "--verify": ["auto", "require", "off"],
@@ -86,7 +86,9 @@ Headroom = Annotated[
 Targets = Annotated[Texts, _texts("Engine", "T", "rtx, rtx:sm89, trt:sm90 or trt:sm90@10.16.", "--target")]
 Precision = Annotated[
     str | None,
-    _option("Engine", "P[,P]", "fp16, bf16, fp32, int8 or fp8; the model's own by default.", "--precision"),
+    _option(
+        "Engine", "P[,P]", "fp16, bf16, fp32, int8, fp8 or auto; the model's own by default.", "--precision"
+    ),
 ]
 Budget = Annotated[
     Texts,

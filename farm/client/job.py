@@ -4,15 +4,19 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Self, Unpack
 
 from farm.client.backend import Backend
-from farm.client.fetching import fetch_files
+from farm.client.fetching import fetch_files, require_engine
 from farm.client.options import RepeatOptions
+from farm.errors import on_os_error
 from farm.records.command import repeat_line
+from farm.records.manifest import MANIFEST_FILE, Manifest
 from farm.records.reports import JobReport, State
 from farm.records.results import Failure, ProfileTiming
-from farm.records.spec import BuildSpec
+from farm.records.spec import Blob, BuildSpec
+from farm.store.partial_files import replacing
 
 
 class Job:
@@ -49,6 +53,21 @@ class Job:
     @property
     def spec(self) -> BuildSpec:
         return self._backend.asked(self.id).spec
+
+    @property
+    def manifest(self) -> Manifest:
+        """Of its engine, without fetching that."""
+        report = self.report
+        require_engine(report)
+        with TemporaryDirectory(prefix="farm-manifest-") as folder:
+            [blob] = (artifact for artifact in report.artifacts if artifact.name == MANIFEST_FILE)
+            return Manifest.read(self.copy_file(blob, Path(folder, MANIFEST_FILE)))
+
+    def copy_file(self, blob: Blob, path: Path) -> Path:
+        """Write one of the files that its spec or its report lists."""
+        with on_os_error(f"cannot write {path}", "make room, or set TMPDIR"), replacing(path) as partial:
+            self._backend.copy_out(blob, partial, path.name)
+        return path
 
     def wait(self, timeout: float | None = None) -> Self:
         """Return once the job has ended, well or not. Raises TimeoutError, and leaves it running."""

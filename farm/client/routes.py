@@ -6,8 +6,13 @@ from farm.frontends.environments import missing_error
 from farm.records.capabilities import Capabilities, Route
 
 
-def check_route(machine: Capabilities | None, route: Route, *, is_here: bool = True) -> None:
-    """A fleet may gain a worker, and so takes any job. An embedded farm's machine will not gain a GPU."""
+def check_route(
+    machine: Capabilities | None, route: Route, flag: str | None, *, is_here: bool = True
+) -> None:
+    """A fleet may gain a worker, and so takes any job. An embedded farm's machine will not gain a GPU.
+
+    `flag` is what makes the route need one.
+    """
     if machine is None:
         return
     where = "this machine" if is_here else "the farm's machine"
@@ -21,7 +26,7 @@ def check_route(machine: Capabilities | None, route: Route, *, is_here: bool = T
         raise missing_error(FRONTENDS[route.frontend])
     if route.must_run and not machine.toolchain_for(Route(route.target, must_run=True)):
         raise InputError(
-            f"--verify require needs a GPU that runs {route.target} engines, and {where} has none",
-            "use --verify auto, or submit to a farm that has such a worker",
+            f"{flag} needs a GPU that runs {route.target} engines, and {where} has none",
+            f"drop {flag}, or submit to a farm that has such a worker",
             code="no-worker",
         )

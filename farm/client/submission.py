@@ -11,7 +11,7 @@ from typing import Any, Self
 from farm.client.backend import Backend
 from farm.client.routes import check_route
 from farm.errors import InputError, listed, one_error
-from farm.records.capabilities import Route
+from farm.records.capabilities import Route, flag_needing_gpu
 from farm.records.orders import DryRun, Order
 from farm.records.request import Entry, OptionError
 from farm.records.shape_request import Observation
@@ -107,8 +107,9 @@ class Submission:
         return self._backend.shape_sets.read(name)
 
     def _check_route(self, prepared: Prepared) -> None:
-        route = Route(prepared.target, prepared.request.verify == "require", prepared.model.frontend)
-        check_route(self._backend.machine, route, is_here=not self._backend.settings.url)
+        flag = flag_needing_gpu(prepared.request.precision, prepared.request.verify)
+        route = Route(prepared.target, bool(flag), prepared.model.frontend)
+        check_route(self._backend.machine, route, flag, is_here=not self._backend.settings.url)
 
     def _order(self, prepared: Prepared, place: int) -> Order:
         request = prepared.request

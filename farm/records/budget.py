@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Literal, cast
 
 from farm.errors import InputError, did_you_mean, listed
@@ -13,8 +13,14 @@ Measure = Literal["cosine", "top1", "error"]
 QUANTIZED = ("int8", "fp8")
 LEAST_SAMPLES = 8  # to quantize: half calibrate, and half are held out
 MOST_SAMPLES = 512
-FIRST_WITH_FP8 = 89
+FIRST_WITH_BF16, FIRST_WITH_FP8 = 80, 89
 _SYNTAX = re.compile(r"(?:(?P<output>.+):)?\s*(?P<measure>cosine|top-?1|error)\s*=(?P<limit>[^=]+)", re.I)
+
+
+def halves(digests: Iterable[str]) -> tuple[list[str], list[str]]:
+    """The samples that calibrate, and those that are held out. Neither order nor a repeat changes them."""
+    distinct = sorted(set(digests))
+    return distinct[::2], distinct[1::2]
 
 
 class Budget(Record):

@@ -8,6 +8,11 @@ from farm.records.spec import BuildSpec
 from farm.records.targets import RTX_CAPABILITIES, Flavour, Target, card_of
 
 
+def flag_needing_gpu(precision: str, verify: str) -> str | None:
+    """The one, if any, for which a job must go to a worker that can run its engine."""
+    return "--precision auto" if precision == "auto" else "--verify require" if verify == "require" else None
+
+
 @dataclass(frozen=True)
 class Route:
     """Builds that the same workers can take. Its text names their queue."""
@@ -18,7 +23,11 @@ class Route:
 
     @classmethod
     def of(cls, spec: BuildSpec) -> "Route":
-        return cls(spec.parsed_target, spec.verify.mode == "require", spec.model.frontend)
+        return cls(
+            spec.parsed_target,
+            bool(flag_needing_gpu(spec.graph.precision, spec.verify.mode)),
+            spec.model.frontend,
+        )
 
     @classmethod
     def parse(cls, text: str) -> "Route":

@@ -181,6 +181,10 @@ class Request(Record):
     def verify_options(self) -> VerifyOptions:
         if self.verify == "off" and (self.rtol, self.atol) != (None, None):
             raise InputError("a tolerance has no effect with --verify off", "drop one of the two")
+        if self.verify == "off" and self.precision == "auto":
+            raise InputError(
+                "--precision auto runs each engine, so --verify cannot be off", "drop one of the two"
+            )
         if self.verify == "off" and not self.heal:
             raise InputError("--no-heal has no effect with --verify off", "drop one of the two")
         return VerifyOptions(mode=self.verify, rtol=self.rtol, atol=self.atol, heal=self.heal)

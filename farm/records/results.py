@@ -7,6 +7,7 @@ from farm.records.base import Record
 from farm.records.budget import Accuracy, Quantization
 from farm.records.padding import PaddedDimension
 from farm.records.partition import Partition
+from farm.records.precisions import Precisions
 from farm.records.profile import Profile
 from farm.records.signature import Binding, TensorSpec
 from farm.records.spec import Blob
@@ -144,6 +145,7 @@ class BuildResult(Record):
     built_at: str | None = None
     quantization: Quantization | None = None
     accuracy: Accuracy | None = None  # where the job has a budget
+    precisions: Precisions | None = None  # where several were built and timed
 
     @property
     def cures(self) -> tuple[Repair, ...]:

@@ -13,7 +13,8 @@ from farm.records.targets import Target
 CONVERTER_VERSION = 6
 _FIRST_WITH_TF32 = 80
 
-Precision = Literal["model", "fp32", "fp16", "bf16", "int8", "fp8"]  # "model" keeps the model's own types
+# "model" keeps the model's own types, and "auto" is the fastest of the others within the budget.
+Precision = Literal["model", "fp32", "fp16", "bf16", "int8", "fp8", "auto"]
 IoPrecision = Literal["fp16", "bf16"]
 VerifyMode = Literal["auto", "require", "off"]
 FrontendName = Literal["tensorflow", "paddle"]
@@ -63,8 +64,8 @@ class GraphOptions(Record):
 
     @property
     def has_budget(self) -> bool:
-        """int8 and fp8 have one by default."""
-        return bool(self.budget) or self.precision in QUANTIZED
+        """int8, fp8 and auto have one by default."""
+        return bool(self.budget) or self.precision in (*QUANTIZED, "auto")
 
     def require_samples(self, count: int) -> None:
         """`count` is of the different samples that hold data."""
@@ -76,9 +77,10 @@ class GraphOptions(Record):
                 "and half test the result",
                 code="too-few-samples",
             )
-        if self.budget and not count:
+        if self.has_budget and not count:
+            budget = "--budget" if self.budget else "the budget of --precision auto"
             raise InputError(
-                "--budget is measured on samples with data, and there are none",
+                f"{budget} is measured on samples with data, and there are none",
                 "pass real inputs with --samples",
                 code="too-few-samples",
             )
@@ -118,6 +120,9 @@ class BuildSpec(Record):
     @property
     def parsed_target(self) -> Target:
         return Target.parse(self.target)
+
+    def with_graph(self, **changes: object) -> "BuildSpec":
+        return self.model_copy(update={"graph": self.graph.model_copy(update=changes)})
 
     @property
     def splits_products(self) -> bool:

@@ -5,6 +5,7 @@ import platform
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -47,18 +48,27 @@ def locate(path: Path) -> tuple[Path, Manifest]:
 
 
 def open_runner(
-    plan: Path, manifest: Manifest, device: int | Literal["cpu"], plugins: Sequence[Path]
+    plan: Path,
+    manifest: Manifest,
+    device: int | Literal["cpu"],
+    plugins: Sequence[Path],
+    specialization: tensorrt_api.Specialization = "LAZY",
 ) -> "Runner | Bundle":
     if device == "cpu":
         if not manifest.partition:
             raise NoGpuError(f"{plan} is an engine, and only a bundle runs on the CPU", "load it on a GPU")
         return open_bundle(plan, manifest, None)
-    if manifest.partition:
-        return open_bundle(plan, manifest, lambda path, part: _open_plan(path, part, device, plugins))
-    return _open_plan(plan, manifest, device, plugins)
+    open_plan = partial(_open_plan, device=device, plugins=plugins, specialization=specialization)
+    return open_bundle(plan, manifest, open_plan) if manifest.partition else open_plan(plan, manifest)
 
 
-def _open_plan(plan: Path, manifest: Manifest, device: int, plugins: Sequence[Path]) -> "Runner":
+def _open_plan(
+    plan: Path,
+    manifest: Manifest,
+    device: int,
+    plugins: Sequence[Path],
+    specialization: tensorrt_api.Specialization,
+) -> "Runner":
     built_with = manifest.toolchain
     tensorrt = tensorrt_api.load(built_with.flavour)
     version = tensorrt.version
@@ -102,7 +112,7 @@ def _open_plan(plan: Path, manifest: Manifest, device: int, plugins: Sequence[Pa
             *(plan, built_with.card, gpu, _rebuild(manifest, gpu, version)),
         )
     engine.load_kernels(plan.with_name(RUNTIME_CACHE_FILE))
-    return Runner(engine)
+    return Runner(engine, specialization)
 
 
 def _open_gpu(device: int) -> "Gpu":

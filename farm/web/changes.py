@@ -11,7 +11,7 @@ from farm.db.shape_sets import ShapeSets
 from farm.errors import AccessError
 from farm.records import protocol
 from farm.records.base import digest_of
-from farm.records.capabilities import Route
+from farm.records.capabilities import Route, flag_needing_gpu
 from farm.records.orders import MissingFilesError
 from farm.records.shape_request import check_set_name
 from farm.records.spec import Blob
@@ -45,7 +45,8 @@ HoldId = Annotated[str, Path(pattern=r"^[0-9a-f]{1,32}$")]
 def place_order(reader: TheReader, writer: Writer, order: CheckedOrder) -> protocol.Placed:
     """Make a job, or list the files to upload first. The same order again gives the same job."""
     backend = reader.backend
-    check_route(backend.machine, Route.of(order.spec), is_here=False)
+    flag = flag_needing_gpu(order.spec.graph.precision, order.spec.verify.mode)
+    check_route(backend.machine, Route.of(order.spec), flag, is_here=False)
     if order.batch:
         _require_own_batch(reader, order.batch, writer)
 

@@ -18,6 +18,7 @@ from farm.records.profile import describe, describe_inputs, is_exact
 from farm.records.verdicts import by_urgency
 from farm.text import clean
 from farm.units import counted, format_duration, format_percent, format_size
+from farm.web.trade_off import trade_off
 
 
 class AsciiJson(JSONResponse):
@@ -72,6 +73,7 @@ _templates.globals.update(
     describe_inputs=describe_inputs,
     describe_padding=describe_padding,
     by_urgency=by_urgency,
+    trade_off=trade_off,
 )
 _templates.tests.update(exact=is_exact)
 _templates.filters.update(

@@ -3,6 +3,8 @@ import json
 import onnx
 import pytest
 
+from farm.records.capabilities import Route
+from tests.conftest import has_gpu
 from tests.support.quantizing import perceptron, quantized, task_for, write_samples
 
 MODEL = ("m.onnx", "--samples", "samples")
@@ -69,3 +71,23 @@ def test_a_batch_file_takes_several_precisions_and_a_budget(farm, cli, tmp_path)
 def test_what_cannot_be_measured_is_refused_before_it_is_queued(flags, message, farm, cli):
     ran = cli("submit", "m.onnx", *flags)
     assert (ran.status, message in ran.err) == (2, True), ran.err
+
+
+@pytest.mark.skipif(has_gpu(), reason="needs a machine with no GPU")
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--samples", "samples"], "--precision auto needs a GPU that runs rtx engines"),
+        (["--samples", "samples", "--verify", "off"], "--verify cannot be off"),
+        (["--dim", "n=4"], "the budget of --precision auto is measured on samples"),
+    ],
+)
+def test_auto_needs_a_gpu_and_samples(flags, message, farm, cli):
+    ran = cli("submit", "m.onnx", "--precision", "auto", *flags)
+    assert (ran.status, message in ran.err) == (2, True), ran.err
+
+
+def test_auto_is_checked_in_fp32_and_waits_for_a_worker_with_a_gpu(cli, tmp_path):
+    ran = cli("check", *MODEL, "--precision", "auto")
+    assert (ran.status, "checked in fp32" in ran.out) == (0, True), ran.out
+    assert str(Route.of(task_for(tmp_path / "task", perceptron(), "auto", count=1).spec)) == "rtx+gpu"

@@ -1,8 +1,15 @@
 """A quantized engine gives its own graph's results, and keeps its budget against the float model."""
 
+import statistics
+import timeit
+from functools import partial
+
+import onnx
 import pytest
 
+from farm import Engine, Manifest
 from farm.host import tensorrt_api
+from farm.host.machine import local_capabilities
 from farm.workers.job import run_pipeline
 from tests.support import quantizing as models
 from tests.support.repairs import unhealed
@@ -38,3 +45,25 @@ def test_convolutions(tmp_path):
     if tensorrt_api.load("rtx").release < (1, 7):
         pytest.skip("needs TensorRT-RTX 1.7")
     assert_keeps_its_budget(models.task_for(tmp_path, models.convolutions(), feed=models.images))
+
+
+def test_auto_keeps_what_a_plain_timing_finds_fastest(farm, tmp_path):
+    onnx.save(models.wide_perceptron(), "m.onnx")
+    models.write_samples(tmp_path / "samples", models.wide_rows)
+    request = {"model": "m.onnx", "samples": "samples", "budget": "cosine=0.99"}
+    request["target"] = f"rtx:sm{local_capabilities(farm.settings).gpus[0].capability}"
+    report = farm.submit(**request, precision="auto").wait().report
+    assert report.state == "succeeded", report.error
+
+    def median_of(precision):
+        job = farm.submit(**request, precision=precision).wait()
+        assert bool(job.report.precisions) == (precision in ("int8", "fp8")), job.report.warnings
+        with Engine.load(job.fetch(precision)) as engine:
+            return statistics.median(
+                timeit.repeat(partial(engine.run, models.wide_rows(0)), number=1, repeat=300)
+            )
+
+    times = {own.precision: median_of(own.precision) for own in report.precisions.tried if not own.reason}
+    assert len(times) > 2 and times[report.precisions.kept] < 1.05 * min(times.values()), times
+    manifest = Manifest.read(farm.job(report.id).fetch("kept", onnx=True) / "manifest.json")
+    assert manifest.graph.precision == report.precisions.kept

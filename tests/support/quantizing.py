@@ -105,3 +105,17 @@ def quantized(task):
     pipeline = Pipeline(STAGES, task, Host())
     result = pipeline.run(before=CONVERT)
     return pipeline[BuildTask], result
+
+
+def wide_perceptron(layers=8):
+    """Enough work for a GPU that its time does not vanish beside a call's own."""
+    body = " ".join(f"p{n} = MatMul(h{n}, w{n % 2}) h{n + 1} = Tanh(p{n})" for n in range(layers))
+    text = f"""(float[1024, {WIDTH}] x) => (float[1024, {WIDTH}] y) {{
+        h0 = MatMul(x, up) {body} y = MatMul(h{layers}, down) }}"""
+    sizes = {"up": (WIDTH, 2048), "w0": (2048, 2048), "w1": (2048, 2048), "down": (2048, WIDTH)}
+    weights = {name: normal(n, *size, scale=size[0] ** -0.5) for n, (name, size) in enumerate(sizes.items())}
+    return written(text, {}, **weights).model
+
+
+def wide_rows(seed):
+    return {"x": normal([3, seed], 1024, WIDTH)}

@@ -51,6 +51,11 @@ class Pipeline:
     def put(self, *artifacts: object) -> None:
         self._artifacts |= {type(artifact): artifact for artifact in artifacts if artifact is not None}
 
+    def take_findings(self, other: "Pipeline") -> None:
+        """Another pipeline has done the rest of this one's work."""
+        made = (own for kind, own in other._artifacts.items() if kind is not BuildTask)
+        self.put(*(own for own in made if hasattr(own, "findings")))
+
     def instead(self, stage: Stage, make: Callable[..., Any]) -> None:
         """Have another function do a stage's work."""
         self._functions[stage] = make

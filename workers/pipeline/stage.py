@@ -45,8 +45,8 @@ class Host:
         yield [], None
 
     @contextmanager
-    def gpu(self) -> Iterator[None]:
-        """The GPU is free to run an engine."""
+    def gpu(self, *, alone: bool = False) -> Iterator[None]:
+        """The GPU is free to run an engine. To time one, no other build may use it."""
         yield
 
 

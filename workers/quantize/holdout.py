@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from farm.host.digests import hash_file
 from farm.records.base import digest_of
-from farm.records.budget import QUANTIZED, Budget
+from farm.records.budget import LEAST_SAMPLES, QUANTIZED, Budget, halves
 from farm.workers.pipeline.task import BuildTask, Holdout
 
 
@@ -18,8 +18,8 @@ def split_samples(task: BuildTask) -> BuildTask:
     by_digest = {hash_file(path).sha256: path for path in reversed(task.samples)}
     graph.require_samples(len(by_digest))
     distinct = tuple(by_digest[digest] for digest in sorted(by_digest))
-    if graph.precision in QUANTIZED:
-        calibration, held_out = distinct[::2], distinct[1::2]
+    if graph.precision in QUANTIZED or (graph.precision == "auto" and len(distinct) >= LEAST_SAMPLES):
+        calibration, held_out = (tuple(map(by_digest.__getitem__, half)) for half in halves(by_digest))
     else:  # fp16's ranges are measured on the checked samples
         spare = tuple(path for path in distinct if path not in task.samples[:checked])
         calibration, held_out = (), spare if len(spare) >= checked else distinct

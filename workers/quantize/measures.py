@@ -143,10 +143,10 @@ def _cosines(products: Array | float, squares: Array | float, other_squares: Arr
     return np.where(squares + other_squares == 0, 1.0, np.clip(cosines, -1, 1))
 
 
-def budgets_by_output(given: Sequence[Budget], signature: Signature, model: Path) -> list[Budget]:
+def budgets_by_output(given: Sequence[Budget], signature: Signature, model: Path | None) -> list[Budget]:
     """One that names no output is for all that it suits, but for a KV cache. One that names it wins."""
     types = {tensor.name: tensor.dtype for tensor in signature.outputs}
-    cache = find_cache(signature, Flow(model)).outputs.values()
+    cache = set(find_cache(signature, Flow(model)).outputs.values() if model else ())
 
     def suited(measure: Measure) -> list[str]:
         kinds = ("float", "int", "bool") if measure == "top1" else ("float",)

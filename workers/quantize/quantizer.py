@@ -95,7 +95,7 @@ class _Quantizer:
             self._precision,
             f"layers are quantized to {self._precision}, and all else runs in fp32",
             [names[layer.name] for layer in chosen],
-            cost="results are less exact, and it can be slower than fp16: time both with `farm bench`",
+            cost="results are less exact, and it can be slower than fp16",
             assumption="real inputs are like the samples",
         )
         return Quantization(

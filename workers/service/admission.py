@@ -73,6 +73,6 @@ class Admission:
 
 
 def gpu_lock(gpu: Gpu) -> Path:
-    """Held alone while tactics are timed, and shared by those who only run an engine."""
+    """Held alone while tactics or engines are timed, and shared by those who only run an engine."""
     folder = _SHARED_GPU_LOCKS if os.access(_SHARED_GPU_LOCKS, os.W_OK) else _TEMPORARY
     return folder / f"trt-farm-{gpu.uuid}.lock"

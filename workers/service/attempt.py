@@ -25,6 +25,7 @@ from farm.records.manifest import (
     ENGINE_FILE,
     HEALED_FOLDER,
     MANIFEST_FILE,
+    QUANTIZED_FILE,
     RUNTIME_CACHE_FILE,
     Manifest,
 )
@@ -170,8 +171,14 @@ class Attempt:
             made = dict(result.partition.files)
         if culprit := result.verification.culprit:
             made |= dict.fromkeys(culprit.reproducer, "reproducer")
-        healed = self._out.glob(f"{HEALED_FOLDER}/{CONVERTED_FILE}*")
-        made |= {f"{HEALED_FOLDER}/{file.name}": "onnx" for file in healed}
+        # The graphs of a second build did not come through the cache.
+        graph, unshared = spec.graph, [f"{HEALED_FOLDER}/{CONVERTED_FILE}"]
+        if graph.precision == "auto" and result.precisions:
+            graph = graph.model_copy(update={"precision": result.precisions.kept})
+            unshared += [CONVERTED_FILE, QUANTIZED_FILE]
+        made |= {
+            str(f.relative_to(self._out)): "onnx" for name in unshared for f in self._out.glob(f"{name}*")
+        }
         new = [
             Artifact.of(k, n, hash_file(self._out / n)) for n, k in made.items() if (self._out / n).exists()
         ]
@@ -186,7 +193,7 @@ class Attempt:
             model_sha256=model.files[model.entry].sha256 if len(model.files) == 1 else digest_of(model),
             model=model,
             origin=spec.origin,
-            graph=spec.graph,
+            graph=graph,
             builder=spec.builder,
             artifacts=tuple(files.values()),
         ).write(self._out / MANIFEST_FILE)

@@ -126,8 +126,8 @@ class _FarmHost(Host):
         self._call("share_timing_cache", key, _MERGED_TIMING_CACHE)
 
     @contextmanager
-    def gpu(self) -> Iterator[None]:
+    def gpu(self, *, alone: bool = False) -> Iterator[None]:
         # A trt build has its GPU to itself already.
         gpu = self._placement.gpu if self._task.target.flavour == "rtx" else None
-        with locks.lock(gpu_lock(gpu), shared=True) if gpu else nullcontext():
+        with locks.lock(gpu_lock(gpu), shared=not alone) if gpu else nullcontext():
             yield

@@ -82,6 +82,10 @@ class Candidate(ABC):
     def runs(self, case: Case) -> dict[str, Values]:
         """The outputs by the model's names, under "". Under other labels, those that came out otherwise."""
 
+    def serve(self, feed: Values) -> Values:
+        """One call as in service, with nothing checked."""
+        return self.runs(Case("a request", feed.copy))[""]
+
 
 class Engines(Candidate):
     """They run as `Engine.load` would run them."""
@@ -153,6 +157,9 @@ class Engines(Candidate):
         if unstable := unstable_outputs(last.runners.values(), run, numbers):
             runs[RUN_AGAIN] = unstable
         return runs
+
+    def serve(self, feed: Values) -> Values:
+        return self._serving.whole.run(feed)
 
     def _may_specialize(self, case: Case) -> bool:
         """Each new shape takes half a second or more to compile."""

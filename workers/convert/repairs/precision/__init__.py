@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from farm.errors import ModelError
+from farm.records.budget import FIRST_WITH_BF16
 from farm.workers.convert.context import Context
 from farm.workers.convert.repairs.precision.emulation import emulate_half_precision
 from farm.workers.convert.repairs.precision.narrowing import narrow
@@ -10,8 +11,6 @@ from farm.workers.convert.repairs.precision.widening import widen, widen_norms
 from farm.workers.convert.repairs.quantized.fp8 import warn_of_cards_without_fp8
 
 __all__ = ["apply_precision", "emulate_half_precision"]
-
-_FIRST_WITH_BF16 = 80
 
 
 def apply_precision(context: Context) -> None:
@@ -25,9 +24,9 @@ def apply_precision(context: Context) -> None:
             narrow(context, ir.DataType.FLOAT16)
         case "bf16":
             target = context.task.target
-            if target.capability and target.capability < _FIRST_WITH_BF16:
+            if target.capability and target.capability < FIRST_WITH_BF16:
                 raise ModelError(
-                    f"{target} has no bf16 arithmetic, which came with sm{_FIRST_WITH_BF16}",
+                    f"{target} has no bf16 arithmetic, which came with sm{FIRST_WITH_BF16}",
                     "use --precision fp16 for this target",
                     code="unsupported-precision",
                 )

@@ -1,0 +1,101 @@
+"""Time two engines in turns, at the opt shapes of the profiles of both."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from farm.diff.sides import Device, Feed, Side, sizes_of
+from farm.records.difference import Latency, Served
+from farm.runtime.runner import Runner
+from farm.runtime.timing import filler
+from farm.runtime.turns import Turns, ratio_of
+from farm.workers.cases.making import read_sample
+
+if TYPE_CHECKING:
+    from farm.runtime.bundle import Bundle
+    from farm.runtime.loading import LoadedEngine
+
+
+def measure_latency(
+    sides: Sequence[Side], device: Device, samples: Sequence[Path], seconds: float, limit: float | None
+) -> tuple[str, list[Latency]]:
+    """`limit` is the ratio above which the gate fails. Returns the GPU's name too."""
+    # With EAGER no kernel is swapped in while the clock runs.
+    runners = [side.open(device, "EAGER") for side in sides]
+    gpu, feeds = str(_engine(runners[0]).gpu), _feeds(sides, runners, samples)
+    found = [_measure(sides, runners, feed, seconds, limit) for feed in feeds]
+    if suspects := [place for place, own in enumerate(found) if is_slower(own, limit)]:
+        # Where an engine lies in memory can cost it a few percent for as long as it is loaded.
+        del runners
+        runners = [side.open(device, "EAGER") for side in reversed(sides)][::-1]
+        for place in suspects:
+            again = _measure(sides, runners, feeds[place], seconds, limit)
+            found[place] = min(found[place], again, key=lambda own: own.interval or ())
+    return gpu, found
+
+
+def is_slower(found: Latency, limit: float | None) -> bool:
+    return bool(limit and found.interval and found.interval[0] > limit)
+
+
+def is_undecided(found: Latency, limit: float | None) -> bool:
+    return bool(limit and found.interval and found.interval[0] <= limit < found.interval[1])
+
+
+def _measure(
+    sides: Sequence[Side],
+    runners: "Sequence[Runner | Bundle]",
+    feed: Feed,
+    seconds: float,
+    limit: float | None,
+) -> Latency:
+    shapes, values = sizes_of(sides, feed)
+    profiles = {
+        n: own for n, side in enumerate(sides) if (own := side.profile_for(shapes, values)) is not None
+    }
+    turns = Turns([partial(runners[n].run, sides[n].in_own_types(feed)) for n in profiles])
+    is_pair = len(profiles) == len(sides)
+    times = turns.take_for(seconds, limit if is_pair else None)
+    served = {
+        n: Served(profile=own, median_ms=ms, activation_bytes=_engine(runners[n]).activation_bytes(own))
+        for (n, own), ms in zip(profiles.items(), 1e3 * np.median(times, axis=0), strict=True)
+    }
+    ratio = ratio_of(times) if is_pair else None
+    return Latency(
+        shapes=shapes,
+        values=values,
+        before=served.get(0),
+        after=served.get(1),
+        ratio=ratio and ratio.value,
+        interval=ratio and (ratio.low, ratio.high),
+    )
+
+
+def _feeds(
+    sides: Sequence[Side], runners: "Sequence[Runner | Bundle]", samples: Sequence[Path]
+) -> list[Feed]:
+    """A sample goes before made-up data, since a model's work may depend on its data."""
+    inputs = sides[0].manifest.inputs
+    numeric = [tensor.name for tensor in inputs if tensor.dtype != "string"]
+
+    def key(feed: Feed) -> str:
+        return str(sizes_of(sides, {name: feed[name] for name in numeric if name in feed}))
+
+    feeds = {key(feed): feed for feed in _made_up(sides, runners)}
+    for path in reversed(samples):
+        if key(sample := read_sample(path, inputs)) in feeds:
+            feeds[key(sample)] = sample
+    return [f for f in feeds.values() if any(s.profile_for(*sizes_of(sides, f)) is not None for s in sides)]
+
+
+def _made_up(sides: Sequence[Side], runners: "Sequence[Runner | Bundle]") -> Iterator[Feed]:
+    for side, runner in zip(sides, runners, strict=True):
+        for profile in side.manifest.profiles or ({},):
+            yield {port.name: filler(port, profile.get(port.name)) for port in _engine(runner).inputs}
+
+
+def _engine(runner: "Runner | Bundle") -> "LoadedEngine | Bundle":
+    return runner.engine if isinstance(runner, Runner) else runner
