@@ -1,6 +1,6 @@
 """The accuracy of the farm's int8 and fp8 graphs beside onnxruntime's, on inputs that no tool saw.
 
-    python benchmarks/quantization_models.py FOLDER
+    python benchmarks/quantization_models.py FOLDER --photos DIR
     python -m benchmarks.quantization FOLDER [NAME...] [--only REGEX] [--modelopt PYTHON]
 
 All graphs run in onnxruntime on the CPU, unoptimized. The farm calibrates on half of samples/ and holds
@@ -160,7 +160,7 @@ def scores(expected: Any, actual: Any) -> str:
     norm = np.linalg.norm
     cosine = np.mean((expected * actual).sum(1) / norm(expected, axis=1) / norm(actual, axis=1))
     top1 = np.mean(expected.argmax(1) == actual.argmax(1))
-    return f"{cosine:.4f} | {top1:.2f} | {norm(actual - expected) / norm(expected):.3f}"
+    return f"{cosine:.4f} | {top1:.3f} | {norm(actual - expected) / norm(expected):.3f}"
 
 
 def quantized_layers(model: Path) -> int:

@@ -1,8 +1,8 @@
 """Get the models that quantization.py measures, with their published weights and with natural inputs.
 
-    python benchmarks/quantization_models.py FOLDER [NAME...] [--fortunes /usr/share/games/fortunes]
+    python benchmarks/quantization_models.py FOLDER [NAME...] --photos DIR
 
-It needs `transformers`, `scikit-image` and Debian's `fortunes`, and not the farm. Each model gets
+It needs `transformers`, Debian's `fortunes` and 656 JPEG files, and not the farm. Each model gets
 FOLDER/NAME/model.onnx, samples/ for the tools, and unseen/ for the table. The two share no text or photo.
 """
 
@@ -16,12 +16,8 @@ import numpy as np
 _MINILM = "Xenova/all-MiniLM-L6-v2"
 _CLASSIFIERS = {"resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch16-224"}
 _TOPICS = {"samples": ("people", "science", "work"), "unseen": ("education", "food", "law", "literature")}
-_PHOTOS = {
-    "samples": ("astronaut.png", "coffee.png", "ihc.png", "motorcycle_left.png", "camera.png", "grass.png"),
-    "unseen": ("chelsea.png", "rocket.jpg", "coins.png", "brick.png", "retina.jpg"),
-}
 _PAIRS = {"samples": 64, "unseen": 100}  # of sentences, padded to the longer
-_CROPS = {"samples": 40, "unseen": 60}
+_CROPS = {"samples": 256, "unseen": 400}  # each of a photograph of its own
 
 
 def minilm(folder: Path, fortunes: Path) -> None:
@@ -44,17 +40,19 @@ def minilm(folder: Path, fortunes: Path) -> None:
     shutil.copyfile(hf_hub_download(_MINILM, "onnx/model.onnx"), folder / "model.onnx")
 
 
-def classifier(name: str, folder: Path) -> None:
-    import skimage
+def classifier(name: str, folder: Path, photos: Path) -> None:
     import torch
     from PIL import Image
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
     processor = AutoImageProcessor.from_pretrained(name)
-    for part, photos in _PHOTOS.items():
-        random = np.random.default_rng(0)
-        for number in range(_CROPS[part]):
-            photo = Image.open(Path(skimage.data_dir, photos[number % len(photos)])).convert("RGB")
+    random = np.random.default_rng(0)
+    files = random.permutation(
+        sorted(p for p in photos.iterdir() if p.suffix.lower() in (".jpg", ".jpeg"))
+    ).tolist()
+    for part, count in _CROPS.items():
+        for number in range(count):
+            photo = Image.open(files.pop()).convert("RGB")
             side = int(min(photo.size) * random.uniform(0.6, 1))
             left, top = (random.integers(size - side + 1) for size in photo.size)
             pixels = processor(photo.crop((left, top, left + side, top + side)), return_tensors="pt")
@@ -77,12 +75,16 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=["minilm", *_CLASSIFIERS])
     parser.add_argument("--fortunes", type=Path, default=Path("/usr/share/games/fortunes"))
+    parser.add_argument("--photos", type=Path, help="a folder of photographs, for the image models")
     arguments = parser.parse_args()
     for name in arguments.names:
         folder = arguments.folder / name
         for part in _PAIRS:
             (folder / part).mkdir(parents=True, exist_ok=True)
-        classifier(_CLASSIFIERS[name], folder) if name in _CLASSIFIERS else minilm(folder, arguments.fortunes)
+        if name in _CLASSIFIERS:
+            classifier(_CLASSIFIERS[name], folder, arguments.photos)
+        else:
+            minilm(folder, arguments.fortunes)
         print(folder, flush=True)
 
 
