@@ -103,6 +103,46 @@ FLOW_CASES = {
         FLAGGED,
         (2, 9, 4, 3),
     ),
+    "result-that-both-branches-compute-alike": RepairCase(
+        "twin-results",
+        _branches(
+            "a = Mul(x, half)  p = Tanh(a)",
+            "same = Constant<value_float=0.5>()  b = Mul(x, same)  q = Tanh(b)",
+            constants=", float half = {0.5}",
+        ),
+        FLAGGED,
+        (2, 9, 4, 3),
+    ),
+    "branches-that-differ-in-one-number": RepairCase(
+        "if-both-branches",
+        _branches(
+            "a = Mul(x, half)  b = LeakyRelu<alpha=0.1>(a)  p = Add(b, half)",
+            "c = Mul(x, half)  d = LeakyRelu<alpha=0.9>(c)  q = Add(d, half)",
+            constants=", float half = {0.5}",
+        ),
+        FLAGGED,
+        (2, 9, 4, 3),
+    ),
+    "where-between-twins": RepairCase(
+        "twin-results",
+        "(float[n,4] x, bool flag) => (float[n,4] y) { a = Tanh(x)  b = Tanh(x)  y = Where(flag, a, b) }",
+        FLAGGED,
+    ),
+    "elu-between-recurrent-layers": RepairCase(
+        "elu-after-loop",
+        f"""(float[n,1,4] x) => (float[n,1,1,4] y) <{_NUMBERS}, float[1,16,4] w = {_weights(64)}> {{
+            a = LSTM<hidden_size=4>(x, w, w)  b = Squeeze(a, second)  c = Elu<alpha=0.7>(b)
+            y = LSTM<hidden_size=4>(c, w, w) }}""",
+        {"x": ("float32", "n", 1, 4)},
+    ),
+    "loops-along-the-axis-that-a-selection-leaves": _on_kept_frames(
+        """size = Shape(kept)  channels = Gather(size, one)
+        stack = Loop(channels, yes) <body = turn (int64 i, bool go) => (bool on, float[1,?] piece) {
+            on = Identity(go)  piece = Gather<axis=1>(kept, i) }>
+        y = Loop(one, yes, stack) <body = again (int64 j, bool more, float[?,1,?] s)
+            => (bool m, float[?,1,?] t) { m = Identity(more)  t = Tanh(s) }>""",
+        shape="?,1,?",
+    ),
     "window-that-overhangs": RepairCase(
         "bounded-sizes",
         _each_row(

@@ -18,7 +18,13 @@ from farm.workers.convert.repairs.control_flow import (
     ragged,
     sequences,
 )
-from farm.workers.convert.repairs.kernels import joins, one_dimensional, signed_products
+from farm.workers.convert.repairs.kernels import (
+    joins,
+    late_activations,
+    one_dimensional,
+    signed_products,
+    twins,
+)
 from farm.workers.convert.repairs.operators import (
     axes,
     functions,
@@ -90,6 +96,8 @@ _TIERS: Sequence[Sequence[Pass]] = (
         one_dimensional.convolve_in_two_dimensions,
         one_dimensional.pool_in_two_dimensions,
         one_dimensional.resize_in_two_dimensions,
+        late_activations.write_out_late_elus,
+        twins.merge_twins,
     ),
     # Types and constants.
     (types.widen_types,),

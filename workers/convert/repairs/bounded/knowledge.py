@@ -38,6 +38,7 @@ _REDUCING = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMin": "Min", "Reduc
 # No entry of the result is above the greatest of the first input, rounded up.
 _NO_GREATER = REARRANGING | {"Cast", "Ceil", "Floor", "Round", "Expand", "Slice", "Gather", "GatherElements"}
 _NO_GREATER |= {"ReduceMax", "ReduceMin", "ReduceMean"}
+_WITHIN_ONE = ("Sigmoid", "HardSigmoid", "Tanh", "Softmax", "Softsign", "Sin", "Cos", "Erf", "Sign")
 
 
 class Knowledge:
@@ -149,7 +150,10 @@ class Knowledge:
 
     def _bound(self, value: ir.Value, depth: int) -> Size | None:
         b, node = self.b, value.producer()
-        if value.dtype == ir.DataType.BOOL or made_by(value, "Sigmoid", "HardSigmoid", "Tanh", "Softmax"):
+        magnitude = made_by(value, "Abs", "Neg")
+        if value.dtype == ir.DataType.BOOL or made_by(
+            magnitude.inputs[0] if magnitude else value, *_WITHIN_ONE
+        ):
             return Size(b, 1)
         if node is None or depth > _DEEPEST:
             return None

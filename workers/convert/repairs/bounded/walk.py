@@ -158,6 +158,10 @@ class _Walk:
         body: ir.Graph = attribute(node, "body")
         known.data.update(body.inputs)
         turns = self._note_counter(node, body.inputs[0])
+        if turns and turns.is_exact and self._results and node.inputs[0] in known.data:
+            # It is read from a padded tensor's shape, at an axis that is not padded.
+            node.replace_input_with(0, turns.actual.scalar())
+            b.insert_before(node)
         turns = turns if _has_open_stacks(self._context, node, turns) else None
         parameters = body.inputs[_FIRST_STATE:]
         firsts = [known[value] for value in node.inputs[_FIRST_STATE:]]

@@ -4,6 +4,7 @@ from functools import partial
 
 import onnx_ir as ir
 
+from farm.workers.convert.repairs.kernels.late_activations import after_loops
 from farm.workers.convert.repairs.tensors.data_sizes import data_sized_resizes
 from farm.workers.convert.rewriting import Builder, Context, Replacement, rewrite
 from farm.workers.graph.nodes import (
@@ -21,7 +22,6 @@ from farm.workers.graph.nodes import (
 _in_two_dimensions = partial(
     rewrite, name="one-dimensional", description="a 1-D layer on which the builder would fail is done in 2-D"
 )
-_LOOPS = ("Loop", "Scan", "LSTM", "GRU", "RNN")
 
 
 def _filler_added_to(convolution: ir.Node) -> bool:
@@ -80,10 +80,7 @@ def resize_in_two_dimensions(context: Context) -> None:
 
 
 def _late_resizes(context: Context) -> list[ir.Node]:
-    late = {value for node in context.nodes(*_LOOPS) for value in node.outputs}
-    for node in context.nodes() if late else ():
-        if not late.isdisjoint(node.inputs):
-            late.update(node.outputs)
+    late = after_loops(context)
     # On a size from the data the 2-D form builds too, but its kernel then fails to compile on the GPU.
     beyond_repair = data_sized_resizes(context) if late else []
     return [
