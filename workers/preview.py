@@ -146,6 +146,7 @@ def _try_building(pipeline: Pipeline, *, is_planned: bool) -> bool:
     conversion = pipeline[Conversion]
     if not _may_fail_late(pipeline[BuildTask], conversion) or (conversion.shape_tensors and not is_planned):
         return False
+    pipeline.put(replace(pipeline[BuildTask], builds_apart=True))  # this is the user's own process
     try:
         with native_errors_hidden():
             pipeline.run(before=VERIFY)

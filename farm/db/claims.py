@@ -1,7 +1,7 @@
 """The changes of state that workers make. Every write after the claim is fenced by its attempt number."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, Update, and_, exists, insert, select, update
@@ -28,6 +28,7 @@ class Claim:
     source: str
     force: bool
     timeout: float
+    follows_crash: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,10 @@ def claim(database: Database, job_id: str, worker: str, lease_seconds: float) ->
         attempt = {"build_id": build.id, "number": build.attempt, "worker": worker, "stages": []}
         connection.execute(insert(attempts).values(started_at=NOW), attempt)
         connection.execute(_live_jobs(build.id).values(state="running"))
-    return Claim(job_id, *build)
+        earlier = select(attempts.c.error).where(attempts.c.build_id == build.id)
+        errors = connection.scalars(earlier).all() if build.attempt > 1 else ()
+    claimed = Claim(job_id, *build)
+    return replace(claimed, follows_crash=any(error and error["code"] == "crashed" for error in errors))
 
 
 def renew_lease(database: Database, held: Claim, lease_seconds: float, progress: Progress | None) -> bool:

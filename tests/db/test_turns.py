@@ -53,6 +53,16 @@ def state(database, job):
     return queries.statuses(database, [job])[0].state
 
 
+def test_an_attempt_knows_whether_an_earlier_one_crashed(database):
+    job, seen = submit(database, "a"), []
+    for outcome in (FULL, CRASH, FULL):
+        claim = claims.claim(database, job, "worker", 60)
+        seen.append(claim.follows_crash)
+        claims.finish(database, claim, outcome, claims.Progress())
+        assert state(database, job) == "queued"
+    assert seen == [False, False, True]
+
+
 def test_submissions_of_one_priority_take_turns(database):
     submit(database, "z", priority=6)
     submit(database, "a", 5)

@@ -125,8 +125,9 @@ FLOW_CASES = {
     ),
     "where-between-twins": RepairCase(
         "twin-results",
-        "(float[n,4] x, bool flag) => (float[n,4] y) { a = Tanh(x)  b = Tanh(x)  y = Where(flag, a, b) }",
+        "(float[7,4] x, bool flag) => (float[7,4] y) { a = Tanh(x)  b = Tanh(x)  y = Where(flag, a, b) }",
         FLAGGED,
+        (7, 7),
     ),
     "elu-between-recurrent-layers": RepairCase(
         "elu-after-loop",

@@ -21,11 +21,15 @@ def build(task: BuildTask, host: Host, conversion: Conversion, network: Network,
     names = conversion.engine_names("input")
     profiles = [{names.get(n, n): bounds for n, bounds in profile.items()} for profile in planned.profiles]
 
+    run_builder = build_engine
+    if task.builds_apart:
+        from farm.workers.build.apart import build_apart as run_builder
+
     def build_part(part: Network) -> None:
-        build_engine(task, part, profiles, Path(os.devnull))
+        run_builder(task, part, profiles, Path(os.devnull))
 
     with explained(task, conversion, build_part), host.timing_caches() as (known, merged):
-        build_engine(task, network, profiles, task.folder / ENGINE_FILE, known, merged)
+        run_builder(task, network, profiles, task.folder / ENGINE_FILE, known, merged)
     return Built()
 
 

@@ -97,7 +97,6 @@ _TIERS: Sequence[Sequence[Pass]] = (
         one_dimensional.pool_in_two_dimensions,
         one_dimensional.resize_in_two_dimensions,
         late_activations.write_out_late_elus,
-        twins.merge_twins,
     ),
     # Types and constants.
     (types.widen_types,),
@@ -113,6 +112,7 @@ _LAST: Sequence[Pass] = (
     loop_reads.refuse_open_sizes,
     cures.widen_for_cures,
     after_precision,
+    twins.merge_twins,
     split_matmuls,
     signed_products.keep_signs,
     joins.unfuse_joins,

@@ -41,6 +41,7 @@ class Network:
         self, task: BuildTask, model: Path, content: bytes | None = None, builder: Any = None
     ) -> None:
         """`content` stands for the file's. External data lies beside the file all the same."""
+        self.model, self.content = model, content
         self.tensorrt = tensorrt_api.load(task.target.flavour)
         self.tensorrt.take_errors()
         self.builder = builder or new_builder(task)

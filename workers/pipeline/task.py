@@ -53,6 +53,7 @@ class BuildTask:
     toolchain: Toolchain | None = None  # known where results are cached
     cures: tuple[Cure, ...] = ()  # a build with any is not shared, so no cache key covers them
     holdout: Holdout | None = None
+    builds_apart: bool = False  # the builder gets a process of its own, since it may crash
 
     @property
     def target(self) -> Target:

@@ -159,6 +159,7 @@ class Attempt:
         toolchain = self._group.capabilities.toolchain_for(Route.of(spec))
         answers = [worker.readable(b, self._folder / f"answers-{i}.npz") for i, b in enumerate(spec.answers)]
         task = BuildTask(spec, model, tuple(samples), self._out, plugins, python, toolchain=toolchain)
+        task = replace(task, builds_apart=self._claim.follows_crash)
         return replace(task, answers=tuple(answers), answer_notes=spec.answer_notes)
 
     def _upload(self, spec: BuildSpec, result: BuildResult) -> list[Artifact]:

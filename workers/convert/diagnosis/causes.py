@@ -34,6 +34,7 @@ _KNOWN = {
     r"should have been set by symbolic execution": Cause(
         "its shape is computed from the data in a way that TensorRT cannot follow"
     ),
+    r"^the builder crashed: (.*)": Cause("it crashes ({0})"),
     r"has no runners|Could not find any implementation": Cause(
         "the parser takes it, but the builder has no kernel for it with these types and shapes"
     ),

@@ -1,4 +1,4 @@
-"""TensorRT-RTX's builder crashes on a Where between two copies of one computation.
+"""TensorRT-RTX's builder crashes on a Where between two copies of one computation, at static sizes.
 
 An If gives that form wherever both of its branches compute a result in the same way.
 """
@@ -37,10 +37,10 @@ def _may_have_twins(context: Context) -> bool:
 
 
 def _between_twins(context: Context) -> list[ir.Node]:
-    pairs = ((node, *required_inputs(node, 3)[1:]) for node in context.nodes("Where"))
+    pairs = ((node, required_inputs(node, 3)[1:]) for node in context.nodes("Where"))
     return [
         node
-        for node, one, other in pairs
+        for node, (one, other) in pairs
         if one is not other and stored_tensor(source_of(one)) is None and _are_equal(one, other)
     ]
 
