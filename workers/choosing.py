@@ -22,7 +22,7 @@ from farm.workers.pipeline.stage import Host, SilentHost
 from farm.workers.pipeline.task import BuildTask, Conversion
 from farm.workers.verify.candidates import Candidate, Engines
 
-# From the most exact, which is kept where the timing cannot tell two apart. Each with the first card for it.
+# From the most exact, which is kept where two are as fast. Each with the first card for it.
 _CANDIDATES: dict[Precision, int] = {
     "fp32": 0,
     "fp16": 0,
@@ -32,6 +32,7 @@ _CANDIDATES: dict[Precision, int] = {
 }
 _SCRATCH = "choosing"
 _ROUNDS = 40
+_FASTER = 0.98  # a smaller gain is not worth any accuracy
 
 Run = Callable[[Pipeline], Any]
 Opener = Callable[[Pipeline], Candidate]
@@ -85,7 +86,7 @@ def choose_precision(pipeline: Pipeline, finish: Run, open_built: Opener = engin
                 # By the ratio, so that a clock which drifts between the races does not show in the table.
                 latency = (best_ms or timing.latency_ms) * timing.ratio.value
                 own = own.model_copy(update={"latency_ms": latency})
-                if not own.reason and (best is None or timing.ratio.high < 1):
+                if not own.reason and (best is None or timing.ratio.value < _FASTER):
                     gpu, best_ms, best, attempt = timing.gpu, latency, attempt, best or attempt
         if attempt is not best:
             shutil.rmtree(attempt[BuildTask].folder)

@@ -73,7 +73,7 @@ def test_the_fastest_within_the_budget_is_kept(costing, tmp_path):
 
 def test_a_tie_goes_to_the_more_exact_and_a_miss_is_still_timed(costing, tmp_path):
     pipeline = started(tmp_path, "auto", "error=0.002", target="rtx:sm86", count=3)
-    choose_precision(pipeline, finish, costing(fp32=4, fp16=4, bf16=2))
+    choose_precision(pipeline, finish, costing(fp32=4, fp16=3.96, bf16=2))
     table = pipeline.result.precisions
 
     assert (table.kept, pipeline.result.repairs) == ("fp32", ())
