@@ -112,11 +112,12 @@ class Engines(Candidate):
             plugins=task.plugins,
             version_compatible=task.spec.builder.version_compatible,
         )
-        self._engines = {n: load(task.folder / n / ENGINE_FILE, own) for n, own in results.items()}
+        # `started` does not refer to self, or the GPU's memory would wait for the garbage collector.
+        self._engines = engines = {n: load(task.folder / n / ENGINE_FILE, own) for n, own in results.items()}
         self.gpu, self._is_bundle = str(gpu), bool(parts)
 
         def started(specialization: Specialization) -> _Started:
-            runners = {name: Runner(engine, specialization) for name, engine in self._engines.items()}
+            runners = {name: Runner(engine, specialization) for name, engine in engines.items()}
             return _Started(Bundle(task.folder, result, runners) if parts else runners[_WHOLE], runners)
 
         # In service a range runs general kernels at first, and then those that were compiled for the shape.
