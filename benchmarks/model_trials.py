@@ -57,8 +57,10 @@ class Trial:
     seconds: float = 0
 
 
-def try_model(folder: Path, scratch: Path, *, fallback: bool = False, heal: bool = True) -> Trial:
-    task = task_for(folder, scratch, fallback=fallback, heal=heal)
+def try_model(
+    folder: Path, scratch: Path, *, fallback: bool = False, heal: bool = True, apart: bool = False
+) -> Trial:
+    task = replace(task_for(folder, scratch, fallback=fallback, heal=heal), builds_apart=apart)
     pipeline = Pipeline(STAGES, task, Host())
     try:
         result = run_job(pipeline)
@@ -116,7 +118,9 @@ def _first_difference(folder: Path, task: BuildTask, conversion: Conversion, res
     else:
         return ""
     feeds = list(_feeds(folder / "samples"))
-    answers = list(_feeds(folder / "expected")) or list(map(Reference(task.model).run, feeds))
+    answers = list(_feeds(folder / "expected")) or list(
+        map(Reference(conversion.reference_path(task)).run, feeds)
+    )
     for index, (feed, expected) in enumerate(zip(feeds, answers, strict=True)):
         actual = run(feed)
         if expected.keys() >= {"boxes", "scores", "labels"}:
@@ -124,6 +128,8 @@ def _first_difference(folder: Path, task: BuildTask, conversion: Conversion, res
                 return f"sample {index}: only {share:.0%} of the detections are found"
             continue
         for name, wanted in expected.items():
+            if not (actual[name].size or wanted.size):  # onnxruntime zeroes all sizes of a Loop's empty stack
+                continue
             if actual[name].shape != wanted.shape:
                 return f"sample {index}: {name} has the shape {actual[name].shape}, not {wanted.shape}"
             scale = float(np.abs(np.nan_to_num(wanted.astype(float), posinf=0, neginf=0)).max(initial=1))
@@ -146,13 +152,15 @@ def share_found(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> float
     )
 
 
-def _in_child(make: Maker, scratch: Path, arguments: argparse.Namespace) -> None:
+def _in_child(make: Maker, scratch: Path, arguments: argparse.Namespace, apart: bool) -> None:
     signal.alarm(arguments.seconds)  # with no handler, it ends even a process that hangs in native code
     with (scratch / "log").open("w") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     try:
-        trial = try_model(make(scratch), scratch, fallback=arguments.fallback, heal=not arguments.no_heal)
+        trial = try_model(
+            make(scratch), scratch, fallback=arguments.fallback, heal=not arguments.no_heal, apart=apart
+        )
     except Exception:
         trial = Trial("crashed", traceback.format_exc(-4))
     (scratch / "trial.json").write_text(json.dumps(asdict(trial)))
@@ -166,16 +174,22 @@ def try_all(models: Mapping[str, Maker], arguments: argparse.Namespace) -> Itera
 
     tensorrt_api.load("rtx")
     waiting, running = list(models), dict[Any, tuple[str, Any, Path, float]]()
+    crashed = set[str]()  # as in a job, the next attempt runs the builder in a process of its own
     while waiting or running:
         while waiting and len(running) < arguments.processes:
             name, scratch = waiting.pop(0), Path(mkdtemp(prefix="farm-trial-"))
-            work = (models[name], scratch, arguments)
+            work = (models[name], scratch, arguments, name in crashed)
             process = multiprocessing.get_context("fork").Process(target=_in_child, args=work)
             process.start()
             running[process.sentinel] = name, process, scratch, time.monotonic()
         for sentinel in wait(running):
             name, process, scratch, started = running.pop(sentinel)
             process.join()
+            if process.exitcode in (-signal.SIGSEGV, -signal.SIGABRT) and name not in crashed:
+                crashed.add(name)
+                waiting.append(name)
+                shutil.rmtree(scratch)
+                continue
             trial = Trial("crashed", f"the process ended with {process.exitcode}")
             if (scratch / "trial.json").exists():
                 trial = Trial(**json.loads((scratch / "trial.json").read_text()))

@@ -1,7 +1,9 @@
 """Build a model in other precisions too, and time the engines against one another on the job's traffic."""
 
+import math
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,7 +15,7 @@ from farm.records.budget import FIRST_WITH_BF16, FIRST_WITH_FP8
 from farm.records.manifest import ENGINE_FILE
 from farm.records.precisions import Precisions, TriedPrecision
 from farm.records.spec import Precision, VerifyOptions
-from farm.runtime.errors import CannotLoadError, ExecutionError, NoGpuError
+from farm.runtime.errors import CannotLoadError, ExecutionError, GpuMemoryError, NoGpuError
 from farm.runtime.turns import Ratio, Turns, ratio_of
 from farm.workers.cases.traffic import Timed, typical_requests
 from farm.workers.convert import BlockedError
@@ -66,6 +68,7 @@ def choose_precision(pipeline: Pipeline, finish: Run, open_built: Opener = engin
     task, tried = pipeline[BuildTask], list[TriedPrecision]()
     best: Pipeline | None = None
     gpu, best_ms, traffic = "", 0.0, list[Timed]()
+    warnings: list[str] = []
     pipeline[Host].begin("choose")
     for precision, first_card in _CANDIDATES.items():
         print(f"trying {precision}")
@@ -79,9 +82,10 @@ def choose_precision(pipeline: Pipeline, finish: Run, open_built: Opener = engin
         if own.engine_bytes and (best or not own.reason):
             try:
                 traffic = traffic or _traffic(attempt)
-                timing = _time([best, attempt] if best else [attempt], traffic, open_built)
+                timing = _race(best, best_ms, attempt, traffic, open_built)
             except (NoGpuError, CannotLoadError, ExecutionError) as error:
                 own = own.model_copy(update={"reason": f"it could not be timed: {error.message}"})
+                warnings.append(f"{precision} may be faster, but {own.reason}")
             else:
                 # By the ratio, so that a clock which drifts between the races does not show in the table.
                 latency = (best_ms or timing.latency_ms) * timing.ratio.value
@@ -104,7 +108,8 @@ def choose_precision(pipeline: Pipeline, finish: Run, open_built: Opener = engin
         made.replace(task.folder / made.name)
     shutil.rmtree(task.folder / _SCRATCH)
     pipeline.take_findings(best)
-    pipeline.put(Raced(Precisions(kept=kept.name, gpu=gpu, shapes=len(traffic), tried=tuple(tried))))
+    table = Precisions(kept=kept.name, gpu=gpu, shapes=len(traffic), tried=tuple(tried))
+    pipeline.put(Raced(table, tuple(warnings)))
 
 
 def time_against_fp16(pipeline: Pipeline, task: BuildTask, run: Run, open_built: Opener = engines_of) -> None:
@@ -180,12 +185,22 @@ def _traffic(built: Pipeline) -> list[Timed]:
     return typical_requests(built[BuildTask], built[Conversion], built.result.profiles)
 
 
+def _race(
+    best: Pipeline | None, best_ms: float, rival: Pipeline, traffic: Sequence[Timed], open_built: Opener
+) -> _Timing:
+    if best:
+        with suppress(GpuMemoryError):  # then each has the GPU to itself
+            return _time([best, rival], traffic, open_built)
+    alone = _time([rival], traffic, open_built)
+    return replace(alone, ratio=Ratio(0, alone.latency_ms / best_ms, math.inf)) if best else alone
+
+
 def _time(built: Sequence[Pipeline], traffic: Sequence[Timed], open_built: Opener) -> _Timing:
     with built[0][Host].gpu(alone=True):
         candidates = [open_built(own) for own in built]
         for own, candidate in zip(built, candidates, strict=True):
             if (accuracy := own.result.accuracy) and accuracy.level != candidate.level:
-                raise CannotLoadError(f"it did not run when it was checked: {own.result.verification.reason}")
+                raise CannotLoadError("it did not run on the GPU when it was checked")
             candidate.open()
         times = np.zeros((_ROUNDS, len(built)))
         for feed, share in traffic:

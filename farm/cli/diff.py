@@ -104,7 +104,7 @@ def _agreement(found: Agreement) -> Iterator[str]:
     worst = sorted(found.outputs, key=lambda own: -(own.error or 0) - (own.top1 not in (None, 1)))
     for own in worst[:_MOST_OUTPUTS]:
         figures = (f"{name} {value:.4g}" for name, value in own if isinstance(value, float))
-        yield f"{own.name}: {', '.join(figures) or 'empty'}"
+        yield f"{own.name}: {', '.join(figures) or 'the baseline has no finite value'}"
     if len(worst) > _MOST_OUTPUTS:
         yield f"and {len(worst) - _MOST_OUTPUTS} more, which are nearer"
     yield from (own.describe() for own in found.budget)

@@ -1,29 +1,30 @@
 """`farm diff`: what changed from one engine to another, and whether that is a regression."""
 
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from farm.client import Job
 from farm.diff import changes
-from farm.diff.agreement import measure_agreement
-from farm.diff.latency import is_slower, is_undecided, measure_latency
+from farm.diff.agreement import Comparison
+from farm.diff.latency import is_undecided, measure_latency, place_of, regressions
 from farm.diff.samples import gather_samples
 from farm.diff.sides import Device, Side
-from farm.errors import InputError, listed
+from farm.errors import InputError, JobFailedError, listed
 from farm.records.budget import Budget
 from farm.records.difference import Difference, Latency
-from farm.records.profile import describe_inputs
-from farm.records.request import Request
 from farm.runtime.driver import require_driver
-from farm.runtime.errors import NoGpuError
+from farm.runtime.errors import ExecutionError, NoGpuError
 from farm.settings import Settings
 
 T = TypeVar("T")
-Given = Job | str | os.PathLike[str]
+Place = str | os.PathLike[str]
+Given = Job | Place
 
 
 def diff(
@@ -32,7 +33,7 @@ def diff(
     *,
     fail_if_slower: float | None = None,
     budget: str | Sequence[str] = (),
-    samples: Sequence[str | os.PathLike[str]] = (),
+    samples: Place | Sequence[Place] = (),
     seconds: float = 1.0,
     device: Device = 0,
 ) -> Difference:
@@ -40,7 +41,11 @@ def diff(
 
     A regression is returned, not raised. A gate that cannot be measured raises InputError.
     """
-    budgets = [Budget.parse(text) for text in Request.of({"model": "", "budget": budget}).budget]
+    budgets = _budgets([budget] if isinstance(budget, str) else budget)
+    paths = [Path(samples)] if isinstance(samples, str | os.PathLike) else list(map(Path, samples))
+    for name, value in (("fail_if_slower", fail_if_slower or 0), ("seconds", seconds)):
+        if not (isinstance(value, int | float) and 0 <= value < math.inf):
+            raise InputError(f"{name} cannot be {value!r:.40}", "give a number that is not negative, as 0.05")
     limit, plugins = None if fail_if_slower is None else 1 + fail_if_slower, Settings.load().plugins
     warnings: list[str] = []
 
@@ -48,7 +53,7 @@ def diff(
         try:
             _require_same_inputs(*sides)
             return measure()
-        except InputError as error:
+        except (InputError, ExecutionError) as error:
             if is_gate:
                 message = f"{flag} cannot be checked: {error.message}"
                 raise InputError(message, error.hint, code=error.code) from error
@@ -62,23 +67,26 @@ def diff(
 
     with TemporaryDirectory(prefix="farm-diff-") as folder, redirect_stdout(None):  # the stages' tools log
         sides = [_side(given, Path(folder), plugins) for given in (before, after)]
-        old, new = (side.manifest for side in sides)
+        try:
+            old, new = (side.manifest for side in sides)
+        except JobFailedError as error:  # whose exit status would be that of a regression
+            raise InputError(error.message, error.hint, code=error.code) from error
         if device == "cpu" and (plain := [side.name for side in sides if not side.manifest.partition]):
             raise InputError(f"{plain[0]} is an engine, and only a bundle runs on the CPU", "drop --cpu")
-        files = gather_samples(sides, list(map(Path, samples)), Path(folder, "samples"))
+        files = gather_samples(sides, paths, Path(folder, "samples"), warnings.append)
         lack = _lack_of_gpu(device)
         timed = attempt(time_them, "latency and memory were", "--fail-if-slower", limit is not None)
-        agreement = attempt(
-            lambda: measure_agreement(sides, None if lack else device, files, budgets, warnings.append),
-            "the outputs were",
-            "--budget",
-            bool(budgets),
-        )
+        comparison = Comparison(sides, budgets)
+        compare = partial(comparison.measure, None if lack else device, files)
+        agreement = attempt(compare, "the outputs were", "--budget", bool(budgets))
     gpu, latency = timed or (None, [])
-    failures = list(_too_slow(latency, limit))
-    failures += [own.describe() for own in (agreement.budget if agreement else ()) if own.slack < 0]
+    failures = list(regressions(latency, limit))
+    failures += comparison.failures if budgets else []
+    warnings += comparison.warnings
+    if budgets and lack:
+        warnings.append("the budget was measured on the graphs, and neither engine was run")
     warnings += [
-        f"at {_place(own)}, the timing is too noisy to tell; give more --seconds, or use an idle machine"
+        f"at {place_of(own)}, the timing is too noisy to tell; give more --seconds, or use an idle machine"
         for own in latency
         if is_undecided(own, limit)
     ]
@@ -98,9 +106,17 @@ def diff(
     )
 
 
+def _budgets(texts: Sequence[str]) -> list[Budget]:
+    """An empty one is an error, since in CI it is a variable that was not set."""
+    try:
+        return [Budget.parse(part) for text in texts for part in text.split(",")]
+    except ValueError as error:
+        raise InputError(f"--budget: {error}", "`farm diff --help` lists the options") from None
+
+
 def _side(given: Given, scratch: Path, plugins: Sequence[Path]) -> Side:
     if isinstance(given, Job):
-        return Side(given.id, given, scratch, plugins)
+        return Side(f"job {given.id}", given, scratch, plugins)
     return Side(os.fspath(given), Path(given), scratch, plugins)
 
 
@@ -112,6 +128,8 @@ def _lack_of_gpu(device: Device) -> NoGpuError | None:
 
             open_gpu(device)
     except NoGpuError as error:
+        if device:  # it was asked for by its number
+            raise
         return error
     return None
 
@@ -123,15 +141,3 @@ def _require_same_inputs(before: Side, after: Side) -> None:
             f"only one of the engines has the input {listed(sorted(old ^ new))}",
             "compare engines that take the same inputs",
         )
-
-
-def _too_slow(latency: Sequence[Latency], limit: float | None) -> Iterator[str]:
-    for own in latency if limit else ():
-        if own.after is None:
-            yield f"it no longer takes {_place(own)}"
-        elif limit and own.ratio and is_slower(own, limit):
-            yield f"it is {own.ratio - 1:.1%} slower at {_place(own)} (limit: {100 * (limit - 1):.4g}%)"
-
-
-def _place(found: Latency) -> str:
-    return describe_inputs(found.shapes, found.values)

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from farm.diff.sides import Device, Feed, Side, sizes_of
+from farm.errors import InputError
 from farm.records.difference import Latency, Served
+from farm.records.profile import describe_inputs
 from farm.runtime.runner import Runner
 from farm.runtime.timing import filler
 from farm.runtime.turns import Turns, ratio_of
@@ -18,19 +20,20 @@ if TYPE_CHECKING:
     from farm.runtime.bundle import Bundle
     from farm.runtime.loading import LoadedEngine
 
+_MOST_SAMPLES = 4
+
 
 def measure_latency(
     sides: Sequence[Side], device: Device, samples: Sequence[Path], seconds: float, limit: float | None
 ) -> tuple[str, list[Latency]]:
     """`limit` is the ratio above which the gate fails. Returns the GPU's name too."""
-    # With EAGER no kernel is swapped in while the clock runs.
-    runners = [side.open(device, "EAGER") for side in sides]
+    runners = [side.open(device) for side in sides]
     gpu, feeds = str(_engine(runners[0]).gpu), _feeds(sides, runners, samples)
     found = [_measure(sides, runners, feed, seconds, limit) for feed in feeds]
     if suspects := [place for place, own in enumerate(found) if is_slower(own, limit)]:
         # Where an engine lies in memory can cost it a few percent for as long as it is loaded.
         del runners
-        runners = [side.open(device, "EAGER") for side in reversed(sides)][::-1]
+        runners = [side.open(device) for side in reversed(sides)][::-1]
         for place in suspects:
             again = _measure(sides, runners, feeds[place], seconds, limit)
             found[place] = min(found[place], again, key=lambda own: own.interval or ())
@@ -43,6 +46,18 @@ def is_slower(found: Latency, limit: float | None) -> bool:
 
 def is_undecided(found: Latency, limit: float | None) -> bool:
     return bool(limit and found.interval and found.interval[0] <= limit < found.interval[1])
+
+
+def regressions(latency: Sequence[Latency], limit: float | None) -> Iterator[str]:
+    for own in latency if limit else ():
+        if own.after is None:
+            yield f"it no longer takes {place_of(own)}"
+        elif limit and own.ratio and is_slower(own, limit):
+            yield f"it is {own.ratio - 1:.1%} slower at {place_of(own)} (limit: {100 * (limit - 1):.4g}%)"
+
+
+def place_of(found: Latency) -> str:
+    return describe_inputs(found.shapes, found.values)
 
 
 def _measure(
@@ -79,16 +94,18 @@ def _feeds(
 ) -> list[Feed]:
     """A sample goes before made-up data, since a model's work may depend on its data."""
     inputs = sides[0].manifest.inputs
-    numeric = [tensor.name for tensor in inputs if tensor.dtype != "string"]
-
-    def key(feed: Feed) -> str:
-        return str(sizes_of(sides, {name: feed[name] for name in numeric if name in feed}))
-
-    feeds = {key(feed): feed for feed in _made_up(sides, runners)}
+    feeds = {
+        str(sizes_of(sides, feed)): feed for feed in _made_up(sides, runners) if len(feed) == len(inputs)
+    }
+    has_texts = not feeds  # which cannot be made up
     for path in reversed(samples):
-        if key(sample := read_sample(path, inputs)) in feeds:
-            feeds[key(sample)] = sample
-    return [f for f in feeds.values() if any(s.profile_for(*sizes_of(sides, f)) is not None for s in sides)]
+        sample = read_sample(path, inputs)
+        if (key := str(sizes_of(sides, sample))) in feeds or (has_texts and len(feeds) < _MOST_SAMPLES):
+            feeds[key] = sample
+    taken = [f for f in feeds.values() if any(s.profile_for(*sizes_of(sides, f)) is not None for s in sides)]
+    if not taken:
+        raise InputError("there are no inputs to time them on", "pass real inputs with --samples")
+    return taken
 
 
 def _made_up(sides: Sequence[Side], runners: "Sequence[Runner | Bundle]") -> Iterator[Feed]:

@@ -1,24 +1,37 @@
 """The real inputs that two engines are compared on, as .npz files by input name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from farm.client import Job
 from farm.diff.sides import Side
+from farm.errors import InputError
 from farm.records.budget import QUANTIZED, halves
 from farm.runtime.samples import find_samples, load_feed
 from farm.shapes.kept import write_arrays
 
 
-def gather_samples(sides: Sequence[Side], given: Sequence[Path], folder: Path) -> list[Path]:
+def gather_samples(
+    sides: Sequence[Side], given: Sequence[Path], folder: Path, warn: Callable[[str], None]
+) -> list[Path]:
     """Those that were given, or else the jobs' own, less any that calibrated either engine."""
     folder.mkdir()
     if given:
         signature = sides[0].signature
         for number, sample in enumerate(find_samples(signature, given)):
-            write_arrays(load_feed(sample, signature.inputs).items(), folder / f"{number:06}.npz")
+            feed = load_feed(sample, signature.inputs)
+            for tensor in signature.inputs:
+                if tensor.dtype != "string" and (dtype := feed[tensor.name].dtype).kind in "OUSc":
+                    message = (
+                        f"{sample.where}: {tensor.name} is {dtype.name}, and the model takes {tensor.dtype}"
+                    )
+                    raise InputError(message, "save it with that type")
+            write_arrays(feed.items(), folder / f"{number:06}.npz")
         return sorted(folder.iterdir())
     specs = [(side, side.source.spec) for side in sides if isinstance(side.source, Job)]
+    for side in sides if specs else ():
+        if side.manifest.graph.precision in QUANTIZED and not isinstance(side.source, Job):
+            warn(f"{side.name} may have been calibrated on these samples; name its job, or pass --samples")
     seen: set[str] = set()
     for side, spec in specs:
         if side.manifest.graph.precision in QUANTIZED:

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from farm.client import Job
 from farm.errors import InputError, on_os_error
 from farm.host.digests import hash_file
-from farm.host.tensorrt_api import Specialization
 from farm.records.manifest import CONVERTED_FILE, Manifest, parsed_files
 from farm.records.padding import Router
-from farm.records.profile import first_fit
+from farm.records.profile import first_fit, nearest
 from farm.records.signature import Signature
 from farm.records.spec import BuildSpec
 from farm.runtime.fetched import locate, open_runner
@@ -68,6 +67,8 @@ class Side:
         manifest = self.manifest
         if not all(t.name in shapes and has_static_sizes(t, shapes[t.name]) for t in manifest.inputs):
             return None
+        if manifest.partition:  # it leaves to onnxruntime what fits no profile
+            return nearest(manifest.profiles, shapes, values)
         padded = Router(manifest.profiles, manifest.padding).route(shapes, values)
         return padded.profile if padded else first_fit(manifest.profiles, shapes, values)
 
@@ -76,15 +77,18 @@ class Side:
         numeric = {t.name: t.dtype for t in self.manifest.inputs if t.dtype != "string"}
         return {n: a.astype(numeric[n], copy=False) if n in numeric else a for n, a in feed.items()}
 
-    def open(self, device: Device, specialization: Specialization = "LAZY") -> "Runner | Bundle":
+    def open(self, device: Device) -> "Runner | Bundle":
+        """A range gets at once the kernels that it would settle on in service."""
         path = self.source.fetch(self._folder) if isinstance(self.source, Job) else self.source
-        return open_runner(*locate(path), device, self.plugins, specialization)
+        return open_runner(*locate(path), device, self.plugins, "EAGER")
 
     def open_graph(self) -> Callable[[Feed], dict[str, Any]]:
         """Runs in onnxruntime what the engine was built from."""
         if self.graph is None:
-            lack = "is a bundle" if self.manifest.partition else "lacks its converted graph"
-            hint = "use a machine with a GPU, or fetch the folder with --onnx"
+            lack, other = "lacks its converted graph", "fetch the folder with --onnx"
+            if self.manifest.partition:
+                lack, other = "is a bundle", "run two bundles in onnxruntime with --cpu"
+            hint = f"use a machine with a GPU, or {other}"
             raise InputError(f"there is no GPU here, and {self.name} {lack}", hint, code="no-gpu")
         graphs = ConvertedGraphs(self.task(), self.conversion(), Built(), self.manifest)
         graphs.open()
@@ -109,5 +113,5 @@ def sizes_of(sides: Sequence[Side], feed: Mapping[str, Array]) -> tuple[Sizes, S
     """A feed's shapes, and the values of the inputs that decide shapes."""
     profiles = [profile for side in sides for profile in side.manifest.profiles]
     counted = {name for profile in profiles for name, bounds in profile.items() if bounds.kind == "values"}
-    values = {name: tuple(array.ravel().tolist()) for name, array in feed.items() if name in counted}
-    return {name: array.shape for name, array in feed.items()}, values
+    values = {name: tuple(array.ravel().tolist()) for name, array in sorted(feed.items()) if name in counted}
+    return {name: feed[name].shape for name in sorted(feed)}, values

@@ -81,7 +81,7 @@ class GraphOptions(Record):
             budget = "--budget" if self.budget else "the budget of --precision auto"
             raise InputError(
                 f"{budget} is measured on samples with data, and there are none",
-                "pass real inputs with --samples",
+                "pass real inputs with --samples, of shapes that the profiles take",
                 code="too-few-samples",
             )
 

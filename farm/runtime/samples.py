@@ -34,7 +34,8 @@ def find_samples(signature: Signature, paths: Sequence[Path]) -> list[DataSample
 def load_feed(sample: DataSample, inputs: Sequence[TensorSpec]) -> dict[str, NDArray[Any]]:
     feed = {}
     for tensor in inputs:
-        array, dtype = sample.arrays[tensor.name].load(), np.dtype(tensor.dtype)
+        array = sample.arrays[tensor.name].load()
+        dtype = np.dtype("str" if tensor.dtype == "string" else tensor.dtype)
         if array.dtype.type is np.void and dtype.kind == "V" and array.itemsize == dtype.itemsize:
             array = array.view(dtype)  # NumPy saves bfloat16 as bare bytes
         feed[tensor.name] = array.reshape(sample.shapes[tensor.name])
@@ -52,5 +53,10 @@ def output_names(samples: Sequence[DataSample]) -> list[str]:
 
 def write_outputs(outputs: Mapping[str, NDArray[Any]], path: Path) -> None:
     """An .npz by output name. It cannot name bfloat16 or float8, so those are widened to float32."""
-    widened = ((n, a if a.dtype.isbuiltin == 1 else a.astype(np.float32)) for n, a in outputs.items())
-    write_arrays(widened, path)
+    write_arrays(((name, _storable(array)) for name, array in outputs.items()), path)
+
+
+def _storable(array: NDArray[Any]) -> NDArray[Any]:
+    if array.dtype.kind in "OU":
+        return array.astype(str)
+    return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)

@@ -5,12 +5,15 @@ import numpy as np
 import onnx
 import pytest
 
-from farm.diff.latency import is_slower, is_undecided
+from farm import InputError
+from farm.diff import diff
+from farm.diff.latency import is_slower, is_undecided, regressions
 from farm.diff.samples import gather_samples
 from farm.diff.sides import Side
-from farm.records.difference import Latency
+from farm.records.difference import Latency, Served
 from tests.conftest import has_gpu
 from tests.support import bundles, quantizing
+from tests.support.engines import write_model
 from tests.support.padding import text_feed
 
 no_gpu = pytest.mark.skipif(has_gpu(), reason="needs a machine with no GPU")
@@ -77,7 +80,7 @@ def test_a_job_is_the_same_as_its_folder(jobs, cli):
 
 def test_only_given_samples_are_used_if_there_are_any(jobs, tmp_path):
     sides = [Side(job.id, job, tmp_path) for job in jobs]
-    [path] = gather_samples(sides, [Path("samples/3.npz")], tmp_path / "gathered")
+    [path] = gather_samples(sides, [Path("samples/3.npz")], tmp_path / "gathered", print)
     np.testing.assert_array_equal(np.load(path)["x"], quantizing.rows(3)["x"])
 
 
@@ -112,24 +115,63 @@ def test_what_a_mask_hides_is_left_out(farm, cli, tmp_path):
     assert (ran.status, "model: SHA-256" in ran.out) == (0, True), ran.out
 
 
-def test_each_profile_is_timed_and_a_lost_shape_is_a_regression(two_bundles, cli):
+def test_the_profiles_of_both_are_timed(two_bundles, cli):
     first, second, samples = two_bundles
-    flags = ("--cpu", "--seconds", "0.01", "--samples", samples)
-    ran = cli("diff", first, second, *flags, "--fail-if-slower", "5000%", "--json")
-    found = ran.json
-    rows = {own["shapes"]["x"][0]: own for own in found["latency"]}
+    flags = ("--cpu", "--seconds", "0.01", "--samples", samples, "--fail-if-slower", "5000%")
+    ran = cli("diff", second, first, *flags, "--json")
+    rows = {own["shapes"]["x"][0]: own for own in ran.json["latency"]}
 
-    assert (ran.status, found["failures"]) == (1, ["it no longer takes x 3x4x4"])
-    assert rows[3]["after"] is None and rows[3]["before"]["median_ms"] > 0
-    assert rows[1]["interval"][0] <= rows[1]["ratio"] <= rows[1]["interval"][1]
-    errors = {own["name"]: own["error"] for own in found["agreement"]["outputs"]}
-    assert (
-        errors == {"y": pytest.approx(1), "early": 0}
-        and "2 of the samples are left out" in found["warnings"][0]
-    )
+    assert (ran.status, set(rows), ran.json["agreement"]["samples"]) == (0, {1, 3}, 3)
+    assert rows[3]["interval"][0] <= rows[3]["ratio"] <= rows[3]["interval"][1]
+    errors = {own["name"]: own["error"] for own in ran.json["agreement"]["outputs"]}
+    assert errors == {"y": pytest.approx(0.5), "early": 0}
+    assert cli("diff", first, second, *flags).out.endswith("no regression\n")
 
-    ran = cli("diff", second, first, *flags, "--fail-if-slower", "5000%")
-    assert (ran.status, "none -> 0" in ran.out, ran.out.endswith("no regression\n")) == (0, True, True)
+
+def test_a_lost_shape_is_a_regression():
+    served = Served(profile=0, median_ms=1, activation_bytes=0)
+    rows = [Latency(shapes={"x": (3, 4)}, before=served), Latency(shapes={"x": (9, 4)}, after=served)]
+    assert list(regressions(rows, 1.05)) == ["it no longer takes x 3x4"]
+
+
+def test_lost_outputs_and_samples_are_regressions_and_an_empty_output_is_none(farm, cli, tmp_path):
+    body = "{ y = Neg(x)  z = Abs(x)  none = Slice(x, first, first) }"
+    every = "float[n,4] y, float[n,4] z, float[?,4] none"
+    for name, outputs, counts in (
+        ("all", every, (1, 2, 3)),
+        ("less", "float[n,4] y, float[?,4] none", (1, 2)),
+    ):
+        model = write_model(
+            tmp_path / f"{name}.onnx", f"(float[n,4] x) => ({outputs}) {body}", first=np.array([0])
+        )
+        farm.submit(model, samples=bundles.rows(*counts), name=f"gives-{name}").wait()
+
+    found = cli(
+        "diff", "gives-all", "gives-less", "--budget", "error=0.01", "--json", "--seconds", "0.01"
+    ).json
+    assert found["failures"] == ["it no longer gives z", "it no longer takes 1 of the 3 samples"]
+    assert cli("diff", "gives-less", "gives-all", "--budget", "error=0.01", "--seconds", "0.01").status == 0
+
+
+def test_texts_are_timed_on_samples_and_compared_as_classes(cli, tmp_path):
+    graph = """(float[n,4] x, string[n] word) => (string[n] label, float[n,4] y) {
+        a = MatMul(x, w1)  b = Tanh(a)  y = Neg(b)  label = %s }"""
+    feeds = [feed | {"word": np.array(["ant", ""])} for feed in bundles.rows(2)]
+    for name, last in (("a", "Identity(word)"), ("b", "StringConcat(word, word)")):
+        bundles.build_fetched(bundles.bundle_task(tmp_path / name, graph % last, feeds))
+    flags = ("diff", "a/out", "b/out", "--cpu", "--seconds", "0.01", "--fail-if-slower", "5000%")
+
+    assert "no inputs to time them on" in cli(*flags).err
+    found = cli(*flags, "--samples", "a/given/samples", "--budget", "top1=1", "--json").json
+    assert (len(found["latency"]), found["failures"]) == (1, ["top1 of label is 0.5 (budget: at least 1.0)"])
+    assert cli("run", "b/out", "--cpu", "--samples", "a/given/samples").status == 0
+    assert np.load("outputs/0.npz")["label"].tolist() == ["antant", ""]
+
+
+@pytest.mark.parametrize("options", [{"fail_if_slower": -1}, {"fail_if_slower": "5%"}, {"seconds": np.nan}])
+def test_the_function_checks_its_numbers(options):
+    with pytest.raises(InputError, match="cannot be"):
+        diff("a", "b", **options)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +188,8 @@ def test_only_an_interval_past_the_limit_fails(interval, slower, undecided):
     [
         (["a", "a", "--fail-if-slower", "0.05"], "is not a percentage"),
         (["a", "a", "--budget", "fast"], "is not cosine=0.99"),
+        (["a", "a", "--budget", ""], "is not cosine=0.99"),
+        (["a", "a", "--cpu", "--samples", "words.npz"], "and the model takes float32"),
         (["a", "a", "--seconds", "0"], "out of range"),
         (["a", "./missing"], "missing does not exist"),
         (["a", "./"], "manifest.json"),
@@ -156,5 +200,6 @@ def test_only_an_interval_past_the_limit_fails(interval, slower, undecided):
 def test_bad_input_is_explained(arguments, words, two_bundles, cli):
     shutil.copytree(two_bundles[0], "a")
     np.savez("x.npz", **bundles.matrices(1)[0])
+    np.savez("words.npz", x=np.full((1, 4, 4), "ant"))
     ran = cli("diff", "--seconds", "0.01", *arguments)
     assert (ran.status, words in ran.err, "hint:" in ran.err) == (2, True, True), ran.err

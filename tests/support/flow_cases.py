@@ -42,6 +42,19 @@ def _joined(body):
         y = ConcatFromSequence<axis=0>(all) }}"""
 
 
+def decoder(append, *, state="float[?,4]", start="Slice(x, first, first)", end="Identity(all)"):
+    """It keeps the rows whose sum is above 0, and always the first."""
+    return f"""(float[n,4] x) => (float[?,4] y) <{_NUMBERS}> {{
+        size = Shape(x)  rows = Gather(size, zero)  start = {start}
+        all = Loop(rows, yes, start) <body = turn (int64 i, bool go, {state} s) => (bool on, {state} t) {{
+            on = Identity(go)  row = Gather(x, i)  sum = ReduceSum<keepdims=0>(row)
+            wide = Unsqueeze(row, first)
+            high = Greater(sum, none)  head = Equal(i, zero)  above = Or(high, head)  even = Less(i, one)
+            t = If(above) <then_branch = a () => ({state} p) {{ {append} }},
+                else_branch = b () => ({state} q) {{ q = Identity(s) }}> }}>
+        y = {end} }}"""
+
+
 def _pool(operator, *taps, strides):
     sizes = [count + 2 * stride for count, stride in zip(taps, strides, strict=True)]
     return RepairCase(
@@ -143,6 +156,71 @@ FLOW_CASES = {
         y = Loop(one, yes, stack) <body = again (int64 j, bool more, float[?,1,?] s)
             => (bool m, float[?,1,?] t) { m = Identity(more)  t = Tanh(s) }>""",
         shape="?,1,?",
+    ),
+    "append-in-some-iterations": RepairCase(
+        "conditional-append", decoder("p = Concat<axis=0>(s, wide)"), ROWS, (2, 9, 4)
+    ),
+    "append-under-two-conditions": RepairCase(
+        "conditional-append",
+        decoder(
+            """p = If(even) <then_branch = c () => (float[?,4] u) { u = Identity(s) },
+                else_branch = d () => (float[?,4] v) { v = Concat<axis=0>(s, wide) }>""",
+            start="Slice(x, first, second)",
+        ),
+        ROWS,
+        (2, 9, 4),
+    ),
+    "stack-of-some-iterations": RepairCase(
+        "conditional-append",
+        decoder(
+            "p = SequenceInsert(s, row)",
+            state="seq(float[4])",
+            start="SequenceEmpty()",
+            end="ConcatFromSequence<axis=0, new_axis=1>(all)",
+        ),
+        ROWS,
+        (2, 9, 4),
+    ),
+    "chunks-in-a-branch-for-long-inputs": RepairCase(
+        "if-both-branches",
+        _branches(
+            """late = Add(rows, one)  two = Add(one, one)  turns = Div(late, two)  empty = SequenceEmpty()
+            all = Loop(turns, yes, empty) <body = turn (int64 i, bool go, seq(float[?,4]) s)
+                => (bool on, seq(float[?,4]) t) { on = Identity(go)  at = Mul(i, third)  end = Add(at, third)
+                chunk = Slice(x, at, end, first)  piece = Softmax<axis=0>(chunk)
+                t = SequenceInsert(s, piece) }>
+            p = ConcatFromSequence<axis=0>(all)""",
+            "q = Neg(x)",
+            before="size = Shape(x)  rows = Gather(size, zero)  long = Greater(rows, four)",
+            condition="long",
+            constants=", int64 four = {4}",
+        ),
+        FLAGGED,
+        (2, 9, 5),
+    ),
+    "bags-by-slices-of-their-offsets": RepairCase(
+        "bounded-sizes",
+        _each_row(
+            """places = Range(zero, rows, one)  offsets = Concat<axis=0>(first, places)
+            next = Add(at, second)  after = Add(at, third)  low = Slice(offsets, at, next)
+            high = Slice(offsets, next, after)  bag = Slice(x, low, high)
+            piece = ReduceSum<keepdims=0>(bag, first)"""
+        ),
+        ROWS,
+    ),
+    "state-that-starts-as-an-argmax": RepairCase(
+        "loop-first-state",
+        f"""(float[n,4] x) => (int64[?] y) <{_NUMBERS}> {{ best = ArgMax<axis=1, keepdims=0>(x)
+            size = Shape(x)  rows = Gather(size, zero)
+            y = Loop(rows, yes, best) <body = turn (int64 i, bool go, int64[?] s) => (bool on, int64[?] t) {{
+                on = Identity(go)  t = Add(s, i) }}> }}""",
+        ROWS,
+    ),
+    "transposed-kernel-that-varies": RepairCase(
+        "conv-by-gather",
+        """(float[2,4,5,3] x, float[4,3,n,2] k) => (float[2,6,?,?] y) { y = ConvTranspose<group=2,
+            strides=[2, 3], dilations=[2, 1], pads=[1, 0, 2, 1], output_padding=[1, 0]>(x, k) }""",
+        {"x": ("float32", 2, 4, 5, 3), "k": ("float32", 4, 3, "n", 2)},
     ),
     "window-that-overhangs": RepairCase(
         "bounded-sizes",

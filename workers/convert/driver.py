@@ -10,6 +10,7 @@ from farm.workers.convert.diagnosis.report import diagnose
 from farm.workers.convert.opening import opened
 from farm.workers.convert.repairs import bounded, cures, custom, fused, operators, quantized
 from farm.workers.convert.repairs.control_flow import (
+    appends,
     branches,
     hoisting,
     loop_ends,
@@ -67,6 +68,7 @@ _TIERS: Sequence[Sequence[Pass]] = (
         branches.settle_branches,
         suppression.limit_to_what_is_read,
         sequences.read_through_sequences,
+        appends.append_in_every_iteration,
         ragged.join_ragged_pieces,
         sequences.repair_loops_over_sequences,
         sequences.read_through_optionals,
@@ -78,6 +80,7 @@ _TIERS: Sequence[Sequence[Pass]] = (
         axes.name_squeezed_axes,
         masks.assign_with_where,
     ),
+    (ragged.bound_pieces_in_branches,),
     (hoisting.compute_both_branches,),
     (loop_reads.loop_over_data_sizes,),
     (bounded.bound_sizes,),
@@ -105,7 +108,7 @@ _TIERS: Sequence[Sequence[Pass]] = (
     (data_sizes.read_float_inputs_as_data,),
     (functions.inline_refused_operators,),
     (inputs.pin_dimensions,),
-    (varying_kernel.conv_by_gather,),
+    (varying_kernel.transposed_as_conv, varying_kernel.conv_by_gather),
 )
 # Once, when the precision is final. Each also sees the nodes that those before it wrote.
 _LAST: Sequence[Pass] = (
@@ -119,6 +122,7 @@ _LAST: Sequence[Pass] = (
     cures.unfuse_for_cures,
     cures.record_unspecialized,
     loop_reads.copy_shared_first_states,
+    loop_reads.compute_squeezed_first_states,
     loop_reads.copy_results_that_loops_read,
 )
 

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
+from farm.models.onnx_file import open_model
 from farm.records.profile import Bounds, Profile
 from farm.records.shape_request import Observation
 from farm.runtime.onnx_session import OnnxRuntimeError
 from farm.workers.cases.making import make_cases
 from farm.workers.convert.context import Context
-from farm.workers.graph.nodes import Array
+from farm.workers.graph.nodes import Array, remove_dead_code
 from farm.workers.graph.reference import Reference
 from farm.workers.pipeline.task import Conversion
 
@@ -45,8 +48,13 @@ def fixed_sizes(context: Context) -> dict[tuple[str, int], int]:
     }
 
 
-def observe(context: Context, values: Sequence[ir.Value]) -> dict[ir.Value, list[Array]]:
-    """What tensors of the main graph hold at the extremes of the request. Empty where nothing can be run."""
+def observe(
+    context: Context, values: Sequence[ir.Value], *, alone: bool = False
+) -> dict[ir.Value, list[Array]]:
+    """What tensors of the main graph hold at the extremes of the request. Empty where nothing can be run.
+
+    `alone` runs only what leads to them, so that no case is lost to a later node that fails on it.
+    """
     values = [value for value in values if value.graph is context.model.graph]
     profiles = [*context.task.spec.shapes.profiles, *_extreme_observations(context)]
     is_static = not any(tensor.is_dynamic for tensor in context.signature.inputs)
@@ -56,8 +64,9 @@ def observe(context: Context, values: Sequence[ir.Value]) -> dict[ir.Value, list
     if context.edits:
         context.save(context.scratch / "observed.onnx")
         conversion = conversion.model_copy(update={"reference_file": f"{context.scratch.name}/observed.onnx"})
+    path, names = conversion.reference_path(context.task), [value.name or "" for value in values]
     try:
-        reference = Reference(conversion.reference_path(context.task), also=[v.name or "" for v in values])
+        reference = Reference(path, also=names, edited=_leading_to(path, names) if alone else None)
     except OnnxRuntimeError:
         return {}
     cases = [case for case in make_cases(context.task, conversion, profiles) if not case.too_costly]
@@ -70,6 +79,14 @@ def observe(context: Context, values: Sequence[ir.Value]) -> dict[ir.Value, list
         for value in values:
             seen.setdefault(value, []).append(results[value.name or ""])
     return seen
+
+
+def _leading_to(path: Path, names: Sequence[str]) -> onnx.ModelProto:
+    model = ir.from_proto(open_model(path))
+    values = ir.convenience.create_value_mapping(model.graph)
+    model.graph.outputs[:] = [values[name] for name in dict.fromkeys(names)]
+    remove_dead_code(model.graph)
+    return ir.to_proto(model)
 
 
 def _extreme_observations(context: Context) -> list[Profile]:

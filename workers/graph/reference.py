@@ -16,7 +16,12 @@ from farm.models.onnx_file import external_locations, open_model
 from farm.runtime.onnx_session import OnnxRuntimeError, OnnxSession
 from farm.workers.graph.allowance import run_limited, stored_bytes
 from farm.workers.graph.nodes import Array
-from farm.workers.graph.stand_ins import compute_in_float32, lower_versions, make_weights_unsigned
+from farm.workers.graph.stand_ins import (
+    compute_in_float32,
+    lower_versions,
+    make_weights_unsigned,
+    open_empty_states,
+)
 
 _TEXT = np.dtype(object)
 _EVALUATED_BYTES = 4 << 20
@@ -41,6 +46,8 @@ class Reference:
         self._evaluator: Any = None
         self.note: str | None = None  # for the user, if the answers are not onnxruntime's
         model = self._read()
+        if open_empty_states(model):
+            self._edited = copy(model)
         self._stored_bytes = stored_bytes(model_path, model)
         self._output_types = _types(model.graph.output)
         self._has_only_numbers = all(map(_holds_numbers, (*model.graph.input, *model.graph.output)))

@@ -26,6 +26,16 @@ _INTEGER_MATMULS = {
 }
 
 
+def open_empty_states(model: onnx.ModelProto) -> bool:
+    """PyTorch declares a Loop's state that starts empty as always empty, and onnxruntime holds it to that."""
+    bodies = list(graph_protos(model.graph))[1:]
+    sizes = [size for body in bodies for value in body.input for size in value.type.tensor_type.shape.dim]
+    empty = [size for size in sizes if size.HasField("dim_value") and not size.dim_value]
+    for size in empty:
+        size.ClearField("dim_value")
+    return bool(empty)
+
+
 def make_weights_unsigned(model: onnx.ModelProto) -> bool:
     """On x86 without VNNI, a matmul of uint8 by int8 saturates at 16 bits, and uint8 by uint8 does not."""
     graph = model.graph

@@ -68,9 +68,8 @@ def try_graphs(subject: Subject, built: Built, result: BuildResult | None = None
     """Level `graph`."""
     task, conversion = subject.task, subject.conversion
     if conversion.model_file == conversion.reference_file and not (task.answers or built.partition):
-        return Verification(reason="the graph needed no repair, so there was nothing to compare"), Evidence(
-            subject
-        )
+        why = "its repairs hold for the reference too" if conversion.repairs else "the graph needed no repair"
+        return Verification(reason=f"{why}, so there was nothing to compare"), Evidence(subject)
     trial = Trial(subject, ConvertedGraphs(task, conversion, built, result))
     return trial.run(), trial.evidence
 

@@ -4,7 +4,8 @@ import pytest
 from benchmarks.model_trials import try_model
 from farm.workers.convert import BlockedError, convert
 from farm.workers.graph.reference import Reference
-from tests.support.flow_cases import FLOW_CASES
+from farm.workers.job import run_pipeline
+from tests.support.flow_cases import FLOW_CASES, decoder
 from tests.support.generated import write_generated
 from tests.support.repairs import assert_same, build, repair_names, text_task
 
@@ -17,6 +18,33 @@ def test_converted_graph_gives_the_originals_results(tmp_path, name):
     original, converted = Reference(task.model), Reference(conversion.model_path(task))
     for feed in map(dict, map(np.load, task.samples)):
         assert_same(converted.run(feed, timeout=30), original.run(feed), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "elu-between-recurrent-layers",
+        "state-that-starts-as-an-argmax",
+        "loops-along-the-axis-that-a-selection-leaves",
+        "stack-of-some-iterations",
+        "bags-by-slices-of-their-offsets",
+    ],
+)
+def test_the_builder_takes_it(tmp_path, name):
+    task = FLOW_CASES[name].task(tmp_path)
+    assert run_pipeline(task).verification.outcome == "passed"
+
+
+def test_a_state_that_grows_in_another_way_is_refused_and_not_cut_short(tmp_path):
+    graph = decoder("longer = Concat<axis=0>(s, wide)  p = Concat<axis=0>(wide, longer)")
+    with pytest.raises(BlockedError, match="changes shape between iterations"):
+        convert(text_task(tmp_path, graph, [{"x": np.ones((size, 4), "f")} for size in (2, 5)]))
+
+
+def test_a_state_that_is_declared_empty_is_still_compared(tmp_path):
+    graph = decoder("p = Concat<axis=0>(s, wide)").replace("float[?,4] s)", "float[0,4] s)")
+    task = text_task(tmp_path, graph, [{"x": np.ones((size, 4), "f")} for size in (2, 5)])
+    assert Reference(task.model).run({"x": np.ones((3, 4), "f")})["y"].shape == (3, 4)
 
 
 @pytest.mark.parametrize("seed", [21, 33, 56, 139])

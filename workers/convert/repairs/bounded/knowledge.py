@@ -101,6 +101,7 @@ class Knowledge:
             )
         if operator == "Where":
             return self._selected(node, depth)
+        operator = "Cast" if operator == "CastLike" else operator
         operands = given if operator in (*_PAIRWISE, "Concat", "Div") else given[:1]
         if not operands or not all(_is_small(v) and v not in self.padded for v in operands):
             return None

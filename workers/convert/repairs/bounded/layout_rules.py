@@ -19,7 +19,7 @@ from farm.workers.convert.repairs.bounded.padded import (
 )
 from farm.workers.convert.repairs.bounded.rules import Result, as_size, numbers_at, rule
 from farm.workers.convert.sizes import Size, expand, known_type, positions, shape_from, with_trailing
-from farm.workers.graph.nodes import attribute, input_at, required_inputs, size_of
+from farm.workers.graph.nodes import attribute, input_at, required_inputs, size_of, sizing_inputs
 
 _THE_END = 2**31 - 1  # exporters write this or more for a slice that has no end
 
@@ -183,6 +183,10 @@ def split(k: Knowledge, node: ir.Node) -> Result:
 def cut(k: Knowledge, node: ir.Node) -> Result:
     x, starts, ends = k[node.inputs[0]], k.entries(node.inputs[1]), k.entries(node.inputs[2])
     axes, steps = numbers_at(k, node, 3) or range(len(starts)), numbers_at(k, node, 4) or [1] * len(starts)
+    gives_a_size = any(node.outputs[0] in sizing_inputs(reader) for reader in node.outputs[0].consumers())
+    if gives_a_size and x.rank == 1 and steps == [1] and constant_of((ends[0] - starts[0]).terms) == 1:
+        # It cannot be empty then, as with an entry of EmbeddingBag's offsets.
+        return taken(k.b, x, 0, _place(starts[0], x.count(k.b, 0)).vector(), number(k.b, 1))
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         x = _cut(k, x, axis % x.rank, start, end, step)
     return x

@@ -37,12 +37,10 @@ def settle_branches(context: Context) -> None:
             undecided.append(node)
     if context.edits != edits:
         return  # what was settled may settle the rest in the next round
-    seen = observe(context, [required_inputs(node, 1)[0] for node in undecided])
+    seen = observe(context, [required_inputs(node, 1)[0] for node in undecided], alone=True)
     data = Flow(context).data if undecided else set()
     for node in undecided:
-        if is_removed(
-            node
-        ):  # it was in a branch of one that is settled, and its copy waits for the next round
+        if is_removed(node):  # it was in a branch that is settled, and its copy waits for the next round
             continue
         (condition_value,) = required_inputs(node, 1)
         outcomes = {bool(array.item()) for array in seen.get(condition_value, ())}

@@ -39,7 +39,8 @@ def guarded_inputs(b: Builder, node: ir.Node, is_taken: ir.Value, data: set[ir.V
     if operator == "TopK" and size_of(given[0], axis := attribute(node, "axis", -1)) is None:
         return {1: b.Min(given[1], b.size(given[0], axis))}
     if operator == "Range" and _is_computed(given[1], data):
-        return {1: b.Where(is_taken, given[1], given[0])}
+        # One element, since onnxruntime aborts on an empty batch in some layers.
+        return {1: b.Where(is_taken, given[1], b.Add(given[0], given[2]))}
     if operator == "ConstantOfShape" and given[0] in data:
         return {0: b.Max(given[0], 0)}
     return _stopped(b, node, is_taken, data) if operator == "Loop" else {}

@@ -36,7 +36,7 @@ _UNNAMED = ir.SymbolicDim(None)
 
 
 @dataclass(frozen=True)
-class _Hoisted:
+class Hoisted:
     node: ir.Node
     pairs: list[tuple[ir.Value, ir.Value]]
 
@@ -50,12 +50,13 @@ def compute_both_branches(context: Context) -> None:
     context.prepare()
     nodes, edits = _troubled(context), context.edits
     conditions = [required_inputs(node, 1)[0] for node in nodes]
-    before, data = observe(context, conditions), Flow(context).data
+    alone, data = observe(context, conditions, alone=True), Flow(context).data
     for node, condition in zip(nodes, conditions, strict=True):
-        _settle(context, node, {bool(held.item()) for held in before.get(condition, ())}, data)
+        _settle(context, node, {bool(held.item()) for held in alone.get(condition, ())}, data)
     if context.edits != edits:
         return
-    hoisted = [_hoist(context, node) for node in nodes]
+    before = observe(context, conditions)
+    hoisted = [hoist(context, node) for node in nodes]
     context.infer()
     seen = observe(context, conditions)
     lost = [len(before.get(condition, ())) - len(seen.get(condition, ())) for condition in conditions]
@@ -111,7 +112,7 @@ def _is_the_same_throughout(context: Context, condition: ir.Value) -> bool:
     return bool(sizes) and all(isinstance(size, int) or size in named for size in sizes)
 
 
-def _hoist(context: Context, node: ir.Node) -> _Hoisted:
+def hoist(context: Context, node: ir.Node) -> Hoisted:
     b = context.builder(node)
     is_taken = b.Reshape(required_inputs(node, 1)[0], b.vector())
     sides, copies = [], []
@@ -126,12 +127,12 @@ def _hoist(context: Context, node: ir.Node) -> _Hoisted:
         for index, value in guarded_inputs(guard, copy, runs, data).items():
             copy.replace_input_with(index, value)
         guard.insert_before(copy)
-    found = _Hoisted(node, list(zip(*sides, strict=True)))
+    found = Hoisted(node, list(zip(*sides, strict=True)))
     _hold(context, found)
     return found
 
 
-def _hold(context: Context, found: _Hoisted) -> None:
+def _hold(context: Context, found: Hoisted) -> None:
     """Leave the If with branches that only hand the results on, which would otherwise be dead code."""
     for index, side in enumerate(("then_branch", "else_branch")):
         b, old = context.builder(found.node), attribute(found.node, side)
@@ -148,16 +149,20 @@ def _open_axes(then: ir.Value, other: ir.Value) -> list[int]:
     ]
 
 
-def _select(context: Context, found: _Hoisted) -> None:
+def _select(context: Context, found: Hoisted) -> None:
     b = context.builder(found.node)
     is_taken = b.Reshape(required_inputs(found.node, 1)[0], b.vector())
-    b.replace(found.node, [_either(b, is_taken, *pair, _open_axes(*pair)) for pair in found.pairs])
+    b.replace(found.node, [selected(b, is_taken, *pair) for pair in found.pairs])
     context.record(
         "if-both-branches",
         "an If computes both of its branches, and takes one result",
         [found.node],
         cost="the branch that is not taken runs too",
     )
+
+
+def selected(b: Builder, is_taken: ir.Value, then: ir.Value, other: ir.Value) -> ir.Value:
+    return _either(b, is_taken, then, other, _open_axes(then, other))
 
 
 def _either(b: Builder, is_taken: ir.Value, then: ir.Value, other: ir.Value, axes: Sequence[int]) -> ir.Value:

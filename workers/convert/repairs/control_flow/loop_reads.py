@@ -12,6 +12,7 @@ from farm.workers.graph.nodes import (
     rank_of,
     required_inputs,
     source_of,
+    static_shape,
     stored_tensor,
     with_bodies,
 )
@@ -49,6 +50,36 @@ def copy_shared_first_states(context: Context) -> None:
         context.record(
             "loop-state", "a Loop's state starts as a copy of a tensor that others read too", [node]
         )
+
+
+def compute_squeezed_first_states(context: Context) -> None:
+    """The builder fails or crashes on a state that starts as a view, of another rank, of these results."""
+    if context.flavour != "rtx" or not _squeezed_firsts(context):
+        return
+    context.prepare()
+    for node, index in _squeezed_firsts(context):
+        b, first = context.builder(node), node.inputs[index]
+        if first is None or first.dtype is None or rank_of(first) == 0:
+            continue
+        is_float = first.dtype.is_floating_point()
+        node.replace_input_with(index, opaque(b, first) if is_float else b.Where(b.Equal(first, 0), 0, first))
+        b.insert_before(node)
+        context.record("loop-first-state", "a Loop's state starts as a copy of an ArgMax or a CumSum", [node])
+
+
+def _squeezed_firsts(context: Context) -> list[tuple[ir.Node, int]]:
+    def is_squeezed(value: ir.Value) -> bool:
+        source = source_of(value, _VIEWS)
+        return bool(
+            made_by(source, "ArgMax", "ArgMin") or (made_by(source, "CumSum") and source is not value)
+        )
+
+    return [
+        (node, index)
+        for node in context.nodes(*_LOOPS)
+        for index, first in enumerate(node.inputs)
+        if first and (index >= 2 or node.op_type == "Scan") and is_squeezed(first) and not static_shape(first)
+    ]
 
 
 def _shared_firsts(context: Context) -> list[tuple[ir.Node, int]]:

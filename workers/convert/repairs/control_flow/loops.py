@@ -7,7 +7,17 @@ import onnx_ir as ir
 
 from farm.workers.convert.builder import Builder
 from farm.workers.convert.context import Context
-from farm.workers.graph.nodes import attribute, input_at, is_removed, made_by, rank_of, size_of, source_of
+from farm.workers.graph.nodes import (
+    attribute,
+    input_at,
+    is_removed,
+    made_by,
+    rank_of,
+    reachable,
+    size_of,
+    source_of,
+    subgraphs_of,
+)
 
 _MOST_UNROLLED_NODES = 5000
 # The state keeps its size through these operators on single elements.
@@ -136,9 +146,17 @@ def _growing_states(context: Context, node: ir.Node) -> list[int]:
 
 
 def _is_appended_to(state: ir.Value, later: ir.Value) -> bool:
-    maker = made_by(source_of(later), "Concat")
-    pieces = maker.inputs if maker and len(maker.inputs) > 1 else ()
-    return any(piece is not None and source_of(piece, _KEEP_SIZE) is state for piece in pieces)
+    """In any branch, and after any number of other appends."""
+
+    def parts(value: ir.Value) -> Sequence[ir.Value | None]:
+        if choice := made_by(value, "If"):
+            return [branch.outputs[value.index() or 0] for branch in subgraphs_of(choice)]
+        if maker := made_by(value, "Concat"):
+            return maker.inputs
+        return [source] if (source := source_of(value, _KEEP_SIZE)) is not value else []
+
+    joins = (made_by(value, "Concat") for value in reachable([later], parts))
+    return any(join and len(join.inputs) > 1 and state in reachable(join.outputs, parts) for join in joins)
 
 
 def _collect_after_the_loop(context: Context, node: ir.Node, index: int) -> bool:

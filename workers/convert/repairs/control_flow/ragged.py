@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from farm.workers.convert.idioms import INT64
+from farm.workers.convert.repairs.bounded import bound_sizes
 from farm.workers.convert.repairs.control_flow.loops import join_stack, sole_append, state_as_scan_output
 from farm.workers.convert.repairs.tensors.data_sizes import Flow
 from farm.workers.convert.rewriting import Builder, Context
@@ -19,6 +20,7 @@ from farm.workers.graph.nodes import (
 )
 
 _FIRST_STATE = 2
+_NAME = "ragged-pieces"
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,17 @@ def join_ragged_pieces(context: Context) -> None:
     if not context.nodes("Loop") or _first_join(context) is None:
         return
     context.prepare()
-    if (join := _first_join(context)) is None:
-        return
+    while join := _first_join(context):  # all of them, or a later repair would take one for even pieces
+        _join_afterwards(context, join)
+
+
+def bound_pieces_in_branches(context: Context) -> None:
+    """onnxruntime must run an If before it is hoisted, and stacks ragged pieces only once they are padded."""
+    if context.nodes("If") and any(repair.name == _NAME for repair in context.repairs.values()):
+        bound_sizes(context)
+
+
+def _join_afterwards(context: Context, join: _Join) -> None:
     node, body = join.loop, attribute(join.loop, "body")
     inner, b = context.builder(node), context.builder(node)
     times = _repeat_once(inner, join)
@@ -60,7 +71,7 @@ def join_ragged_pieces(context: Context) -> None:
     else:
         results[join.index] = b.Concat(node.inputs[_FIRST_STATE + join.index], joined, axis=join.axis)
     b.replace(node, results)
-    context.record("ragged-pieces", "pieces of different lengths are joined after their Loop", [node])
+    context.record(_NAME, "pieces of different lengths are joined after their Loop", [node])
 
 
 def _first_join(context: Context) -> _Join | None:

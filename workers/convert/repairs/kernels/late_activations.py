@@ -27,7 +27,11 @@ def _late_elus(context: Context) -> list[ir.Node]:
     if sum(1 + (attribute(node, "direction") == "bidirectional") for node in loops) < 2:
         return []
     late = after_loops(context)
-    return [node for node in context.nodes("Elu") if node.inputs[0] in late]
+    return [
+        node
+        for node in context.nodes("Elu")
+        if node.inputs[0] in late or node.graph is not context.model.graph
+    ]
 
 
 def after_loops(context: Context) -> set[ir.Value]:

@@ -6,7 +6,16 @@ An If gives that form wherever both of its branches compute a result in the same
 import onnx_ir as ir
 
 from farm.workers.convert.rewriting import Builder, Context, Replacement, rewrite
-from farm.workers.graph.nodes import required_inputs, source_of, stored_tensor, subgraphs_of
+from farm.workers.graph.nodes import (
+    attribute,
+    have_one_shape,
+    made_by,
+    rank_of,
+    required_inputs,
+    source_of,
+    stored_tensor,
+    subgraphs_of,
+)
 
 _DRAWING = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
@@ -48,7 +57,7 @@ def _between_twins(context: Context) -> list[ir.Node]:
 def _are_equal(first: ir.Value, second: ir.Value) -> bool:
     waiting, seen = [(first, second)], set()
     while waiting:
-        one, other = map(source_of, waiting.pop())
+        one, other = map(_behind_idle_nodes, waiting.pop())
         if one is other or (one, other) in seen:
             continue
         seen.add((one, other))
@@ -63,6 +72,22 @@ def _are_equal(first: ir.Value, second: ir.Value) -> bool:
             return False
         waiting += [(a, b) for a, b in zip(maker.inputs, other_maker.inputs, strict=True) if a and b]
     return True
+
+
+def _behind_idle_nodes(value: ir.Value) -> ir.Value:
+    """The builder drops those too."""
+    while node := made_by(value, "Identity", "Transpose", "Cast", "Reshape", "Expand", "Flatten"):
+        (source,), order = (
+            required_inputs(node, 1),
+            attribute(node, "perm") or range(rank_of(value) or 2)[::-1],
+        )
+        is_same = value.dtype == source.dtype and have_one_shape(value, source)
+        if node.op_type != "Identity" and not (
+            is_same and (node.op_type != "Transpose" or list(order) == sorted(order))
+        ):
+            break
+        value = source
+    return value
 
 
 def _are_alike(one: ir.Node, other: ir.Node) -> bool:
