@@ -170,6 +170,58 @@ FLOW_CASES = {
         ROWS,
         (2, 9, 4),
     ),
+    "append-one-row-or-two": RepairCase(
+        "conditional-append",
+        decoder("other = Neg(wide)  p = Concat<axis=0>(s, wide, other)").replace(
+            "q = Identity(s)", "q = Concat<axis=0>(s, wide)"
+        ),
+        ROWS,
+        (2, 9, 4),
+    ),
+    "state-that-a-mask-shrinks": RepairCase(
+        "loop-shrinking",
+        f"""(float[n] x) => (float[?] y, float total) <{_NUMBERS}> {{ size = Shape(x)
+            count = Gather(size, zero)
+            y = Loop(count, yes, x) <body = turn (int64 i, bool go, float[?] s) => (bool on, float[?] t) {{
+                on = Identity(go)  most = Constant<value_float=0.4>()  keep = Less(s, most)
+                kept = Compress<axis=0>(s, keep)  t = Neg(kept) }}>
+            total = ReduceSum<keepdims=0>(y) }}""",
+        {"x": ("float32", "n")},
+        (2, 9, 4),
+    ),
+    "state-that-loses-its-first-row": RepairCase(
+        "loop-shrinking",
+        f"""(float[n,4] x) => (float[?,4] y) <{_NUMBERS}, int64[1] far = {{4294967296}}> {{
+            y = Loop(, yes, x) <body = turn (int64 i, bool go, float[?,4] s) => (bool on, float[?,4] t) {{
+                rest = Slice(s, second, far, first)  t = Tanh(rest)  size = Shape(t)
+                rows = Gather(size, zero)  on = Greater(rows, one) }}> }}""",
+        ROWS,
+        (2, 9, 4),
+    ),
+    "first-of-a-selection-unless-it-is-empty": RepairCase(
+        "if-both-branches",
+        _branches(
+            "p = Gather(x, first)",
+            "q = Gather(kept, first)",
+            before="""sums = ReduceSum<keepdims=0>(x, second)  keep = Greater(sums, high)
+                kept = Compress<axis=0>(x, keep)  count = Size(kept)  is_empty = Equal(count, zero)""",
+            condition="is_empty",
+            constants=", float high = {2}",
+        ),
+        FLAGGED,
+        (1, 2, 30),
+    ),
+    "placeholder-around-a-continue": RepairCase(
+        "if-placeholder",
+        _each_row(
+            """row = Gather(x, i)  skips = Equal(i, one)
+            made = If(skips) <then_branch = a () => (float p) { p = Constant<value_float=0.0>() },
+                else_branch = b () => (float[4] q) { q = Tanh(row) }>
+            piece = If(skips) <then_branch = c () => (float[4] u) { u = Neg(row) },
+                else_branch = d () => (float[4] v) { v = Identity(made) }>"""
+        ),
+        ROWS,
+    ),
     "stack-of-some-iterations": RepairCase(
         "conditional-append",
         decoder(

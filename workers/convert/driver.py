@@ -18,6 +18,7 @@ from farm.workers.convert.repairs.control_flow import (
     loops,
     ragged,
     sequences,
+    shrinking,
 )
 from farm.workers.convert.repairs.kernels import (
     joins,
@@ -68,6 +69,8 @@ _TIERS: Sequence[Sequence[Pass]] = (
         branches.settle_branches,
         suppression.limit_to_what_is_read,
         sequences.read_through_sequences,
+        shrinking.count_shrinking_states,
+        appends.append_one_piece,
         appends.append_in_every_iteration,
         ragged.join_ragged_pieces,
         sequences.repair_loops_over_sequences,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from farm.models.graph_protos import graph_protos
 from farm.models.onnx_file import external_files, open_model
 from farm.runtime.onnx_session import OnnxRuntimeError
 from farm.workers.graph.inference import infer_model, infer_node, is_map
@@ -77,6 +78,10 @@ class EditedModel:
         for value in (*proto.graph.input, *proto.graph.output):
             if value.name in self._maps:
                 value.type.CopyFrom(self._maps[value.name])
+        # onnxruntime shares memory between tensors whose sizes have one name, which need not be one size.
+        for value in (own for graph in graph_protos(proto.graph) for own in graph.value_info):
+            for size in value.type.tensor_type.shape.dim:
+                size.ClearField("dim_param")
         return Reference(self._path, edited=proto)
 
     def _constant(self, data: Any) -> ir.Value:

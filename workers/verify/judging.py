@@ -74,9 +74,8 @@ class _Output:
         self._wide = np.float64 if self._is_whole or expected.dtype == np.float64 else np.float32
         self._fits = actual.shape == expected.shape
         self._is_stepped = bool(self._draws and name in self._draws.model.stepped)
-        self._has_rows = self._is_stepped and (
-            name in judge.facts.selected or name in judge.facts.sorted_by_score
-        )
+        is_picked = name in judge.facts.selected or name in judge.facts.sorted_by_score
+        self._has_rows = self._is_stepped and is_picked and expected.ndim > 0
         self._is_code = self._is_whole and name in judge.facts.quantized and not self._is_stepped
         wanted = self._numbers(expected)
         self._counted = ~np.isnan(wanted) if visible is None else ~np.isnan(wanted) & visible
@@ -138,6 +137,8 @@ class _Output:
                 yield tolerance
         if 0 < len(tolerance.draws) < waiting:
             yield tolerance
+        if not tolerance.draws and draws.draw(0, 0.0) is None:  # so it was not rounding that stopped them
+            yield Fixed.of(given, self._judge.precision, self._signal)
 
     def _noises(self, draws: Draws) -> Iterator[Array]:
         """Draws of the error that rounding makes, less its flips."""

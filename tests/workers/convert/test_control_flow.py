@@ -27,6 +27,7 @@ def test_converted_graph_gives_the_originals_results(tmp_path, name):
         "state-that-starts-as-an-argmax",
         "loops-along-the-axis-that-a-selection-leaves",
         "stack-of-some-iterations",
+        "state-that-a-mask-shrinks",
         "bags-by-slices-of-their-offsets",
     ],
 )

@@ -13,6 +13,8 @@ from farm.workers.graph.nodes import (
     rank_of,
     required_inputs,
     size_of,
+    source_of,
+    stored_tensor,
     upstream_of,
     with_bodies,
 )
@@ -25,6 +27,7 @@ def settle_branches(context: Context) -> None:
     if not context.is_refused() and not any(_may_be_settled(context, node) for node in context.nodes("If")):
         return
     context.prepare()
+    _shape_placeholders(context)
     edits = context.edits
     undecided = []
     for node in context.nodes("If"):
@@ -50,6 +53,32 @@ def settle_branches(context: Context) -> None:
             take_branch(context, node, taken, assumption)
         elif ranks_differ(node) and (outcomes or context.edits == edits):
             _block(context, node, both_taken=len(outcomes) > 1)
+
+
+def _shape_placeholders(context: Context) -> None:
+    """Around `break` and `continue`, TorchScript gives a scalar 0 for a result that nothing will read."""
+    for node in reversed(context.nodes("If")):
+        if node.graph is context.model.graph:
+            continue
+        for index, pair in enumerate(paired_results(node)):
+            for side, (own, other) in zip(("then_branch", "else_branch"), (pair, pair[::-1]), strict=True):
+                held = stored_tensor(source_of(own))
+                if held is None or held.shape.rank() or not rank_of(other):
+                    continue
+                if held.dtype != ir.DataType.BOOL and held.numpy().any():
+                    continue
+                b, branch = context.builder(node), attribute(node, side)
+                sizes = [size_of(other, axis) or 1 for axis in range(rank_of(other) or 0)]
+                shaped = b.Expand(b.constant(held.numpy().item(), other.dtype or held.dtype), sizes)
+                b.append_to(branch)
+                branch.outputs[index] = shaped
+                context.record(
+                    "if-placeholder",
+                    "a scalar 0 or flag in one branch of an If gets the rank of the other branch's result",
+                    [node],
+                    assumption="its shape does not matter, as in the break and continue of TorchScript",
+                )
+                context.infer()
 
 
 def paired_results(node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:

@@ -24,6 +24,7 @@ from farm.workers.graph.nodes import (
     remove_nodes,
     required_inputs,
     source_of,
+    upstream_of,
     with_bodies,
 )
 
@@ -60,8 +61,11 @@ def compute_both_branches(context: Context) -> None:
     context.infer()
     seen = observe(context, conditions)
     lost = [len(before.get(condition, ())) - len(seen.get(condition, ())) for condition in conditions]
-    for found, runs in zip(hoisted, lost, strict=True):
-        if runs > 0:
+    sized = Flow(context).sized if context.flavour == "rtx" else set()
+    for found, runs, condition in zip(hoisted, lost, conditions, strict=True):
+        # A branch for a selection that is not empty will get that selection padded, and so never empty.
+        measures = (made_by(value, "Shape", "Size") for value in upstream_of(condition, ("Shape", "Size")))
+        if runs > 0 and not any(node and node.inputs[0] in sized for node in measures):
             _block(context, found.node)
         else:
             _select(context, found)
@@ -72,13 +76,18 @@ def _troubled(context: Context) -> list[ir.Node]:
     found: list[ir.Node] = []
     inside: set[ir.Node] = set()
     for node in context.nodes("If"):
-        has_ranks = all(rank_of(value) is not None for pair in paired_results(node) for value in pair)
+        has_ranks = all(is_ranked_tensor(value) for pair in paired_results(node) for value in pair)
         if node in inside or node.name in context.blocked or ranks_differ(node) or not has_ranks:
             continue
         if _is_troubled(context, node):
             found.append(node)
             inside.update(with_bodies(node))
     return found
+
+
+def is_ranked_tensor(value: ir.Value) -> bool:
+    """A sequence may have a shape too: that of its tensors."""
+    return rank_of(value) is not None and not isinstance(value.type, ir.SequenceType | ir.OptionalType)
 
 
 def _is_troubled(context: Context, node: ir.Node) -> bool:

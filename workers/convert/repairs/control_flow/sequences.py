@@ -49,7 +49,7 @@ def read_through_sequences(node: ir.Node, b: Builder) -> Replacement:
         return result
     items = _items(b.context, sequence, b)
     if items is None:
-        return None
+        return _join_before_the_last(node, b) if node.op_type == "ConcatFromSequence" else None
     if node.op_type == "SequenceLength":
         return b.constant(np.array(len(items), np.int64))
     if not items:
@@ -63,6 +63,16 @@ def read_through_sequences(node: ir.Node, b: Builder) -> Replacement:
     if position is not None:
         return items[position.item()] if -len(items) <= position.item() < len(items) else None
     return _pick(b, items, required_inputs(node, 2)[1])
+
+
+def _join_before_the_last(node: ir.Node, b: Builder) -> ir.Value | None:
+    """For a sequence that a Loop fills, and that gets one more tensor afterwards."""
+    append = made_by(source_of(required_inputs(node, 1)[0]), "SequenceInsert")
+    if append is None or input_at(append, 2) is not None:
+        return None
+    (earlier, last), axis = required_inputs(append, 2), attribute(node, "axis")
+    last = b.Unsqueeze(last, [axis]) if attribute(node, "new_axis") else last
+    return b.Concat(*b.again(node, earlier), last, axis=axis)
 
 
 def repair_loops_over_sequences(context: Context) -> None:

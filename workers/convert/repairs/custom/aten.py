@@ -101,6 +101,11 @@ def _roll(call: _Call, b: Builder) -> ir.Value:
     return x
 
 
+def _summable(b: Builder, x: ir.Value) -> ir.Value:
+    """PyTorch sums booleans and all integers in int64."""
+    return x if x.dtype is None or x.dtype.is_floating_point() else b.cast(x, ir.DataType.INT64)
+
+
 def _triangle(call: _Call, b: Builder) -> ir.Value:
     diagonal = expand(b, b.constant(call.setting("diagonal", 0)))
     return b.Trilu(call.x, diagonal, upper=attribute(call.node, "operator") == "triu")
@@ -115,7 +120,7 @@ _OPERATORS: dict[str, Callable[[_Call, Builder], ir.Value]] = {
     "roll": _roll,
     "triu": _triangle,
     "tril": _triangle,
-    "cumsum": lambda call, b: b.CumSum(call.x, call.setting("dim")),
+    "cumsum": lambda call, b: b.CumSum(_summable(b, call.x), call.setting("dim")),
     "inverse": lambda call, b: inverse_of(b, call.x),
     "linalg_inv": lambda call, b: inverse_of(b, call.x),
     "silu": lambda call, b: b.Mul(call.x, b.Sigmoid(call.x)),
