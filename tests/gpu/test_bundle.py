@@ -16,7 +16,6 @@ from tests.support.bundles import (
     LABELS,
     OUTSIDER,
     SANDWICH,
-    TWO_LOOPS,
     ZOOM,
     build_around,
     build_fetched,
@@ -24,6 +23,7 @@ from tests.support.bundles import (
     layout,
     matrices,
     rows,
+    two_loops_task,
     zooms,
 )
 from tests.support.repairs import corpus_cases
@@ -190,7 +190,7 @@ def test_shape_tensors_and_scalars_cross_a_cut(tmp_path):
 
 
 def test_engines_that_follow_one_another_pass_on_their_tensors(tmp_path):
-    task = bundle_task(tmp_path, TWO_LOOPS, rows(2, 5))
+    task = two_loops_task(tmp_path)
     engine = load(task)
     for feed in rows(2, 3, 4, 5):
         assert_matches(task, feed, engine.run(feed))

@@ -1,5 +1,7 @@
 """Small models that TensorRT takes only in part, and bundles built from them."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -15,6 +17,7 @@ from farm.workers.fallback import build_bundle
 from farm.workers.job import run_pipeline
 from farm.workers.pipeline.driver import Pipeline
 from farm.workers.pipeline.stage import Host
+from farm.workers.pipeline.task import Cure
 from farm.workers.stages import STAGES
 from tests.support.tasks import make_task
 
@@ -37,7 +40,7 @@ LABELS = """(float[n,4] x) => (string[n] label, float[n,4] scores) {
     names = Constant<value = string[4] {"ant", "bee", "cow", "doe"}>()
     label = Gather(names, best)
 }"""
-# TensorRT-RTX builds either loop, and fails where the first one's stack is the state of the second.
+# TensorRT-RTX builds either loop, and fails on both with the Elu between them, unless that is repaired.
 TWO_LOOPS = """(float[n,4] x) => (float[?,n,4] y) <int64 one = {1}, bool yes = {1}, float none = {0}> {
     a = Neg(x)  b = Tanh(a)  size = Shape(x)  turns = Gather(size, one)
     last, stack = Loop(turns, yes, b) <body = first (int64 i, bool go, float[?,4] s)
@@ -108,6 +111,11 @@ def bundle_task(folder, graph, feeds=(), *, options=None, opset=20, **spec):
     return make_task(
         folder / "out", model, samples, graph=GraphOptions(fallback=True, **options or {}), **spec
     )
+
+
+def two_loops_task(folder):
+    unrepaired = Cure("without", frozenset({"to_start"}), "elu-after-loop")
+    return replace(bundle_task(folder, TWO_LOOPS, rows(2, 5)), cures=(unrepaired,))
 
 
 def build_fetched(task):

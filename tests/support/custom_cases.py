@@ -127,7 +127,7 @@ CUSTOM_CASES = {
             => (int32[n,1] count, float[n,6,4] corners, float[n,6] kept, int32[n,6] classes) {
             count, corners, kept, classes = EfficientNMS_TRT<score_threshold=0.7, iou_threshold=0.1,
                 box_coding=1,
-                max_output_boxes=6, background_class=0, score_activation=1, class_agnostic=1>(deltas,
+                max_output_boxes=6, background_class=[0], score_activation=1, class_agnostic=1>(deltas,
                     scores, boxes) }""",
         {"deltas": ("n", 14, 4), "scores": ("n", 14, 3), "boxes": (1, 14, 4)},
         _efficient,
@@ -151,6 +151,13 @@ CUSTOM_CASES = {
                     clipBoxes=0>(boxes, scores) }""",
         {"boxes": ("n", 12, 1, 4), "scores": ("n", 12, 2)},
         lambda boxes, scores: _detections(boxes, _passing(scores, 0.1, -1), 7, 0.7, extra=1)[:4],
+    ),
+    "aten-cumsum-of-flags": CustomCase(
+        """(float[n,600] x) => (int64[n,600] y) <float none = {0}> {
+            above = Greater(x, none)  flags = Cast<to=2>(above)
+            y = ATen<operator="cumsum", dim=1>(flags) }""",
+        {"x": ("n", 600)},
+        lambda x: [np.cumsum(x > 0, axis=1)],
     ),
     "instance-norm-with-a-leaky-relu": CustomCase(
         """(float[n,2,5,3] x) => (float[n,2,5,3] y) {

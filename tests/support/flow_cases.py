@@ -268,6 +268,12 @@ FLOW_CASES = {
                 on = Identity(go)  t = Add(s, i) }}> }}""",
         ROWS,
     ),
+    "number-added-to-a-1d-convolution": RepairCase(
+        "one-dimensional",
+        f"""(float[1,4,n] x) => (float[1,2,n] y) <float shift = {{0.7}}, float[2,4,3] w = {_weights(24)}> {{
+            c = Conv<pads=[1, 1]>(x, w)  y = Sub(c, shift) }}""",
+        FRAMES,
+    ),
     "transposed-kernel-that-varies": RepairCase(
         "conv-by-gather",
         """(float[2,4,5,3] x, float[4,3,n,2] k) => (float[2,6,?,?] y) { y = ConvTranspose<group=2,

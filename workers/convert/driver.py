@@ -102,7 +102,6 @@ _TIERS: Sequence[Sequence[Pass]] = (
         one_dimensional.convolve_in_two_dimensions,
         one_dimensional.pool_in_two_dimensions,
         one_dimensional.resize_in_two_dimensions,
-        late_activations.write_out_late_elus,
     ),
     # Types and constants.
     (types.widen_types,),
@@ -119,6 +118,7 @@ _LAST: Sequence[Pass] = (
     cures.widen_for_cures,
     after_precision,
     twins.merge_twins,
+    late_activations.write_out_late_elus,
     split_matmuls,
     signed_products.keep_signs,
     joins.unfuse_joins,

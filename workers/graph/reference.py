@@ -21,6 +21,7 @@ from farm.workers.graph.stand_ins import (
     lower_versions,
     make_weights_unsigned,
     open_empty_states,
+    refuse_empty_recurrences,
 )
 
 _TEXT = np.dtype(object)
@@ -46,8 +47,6 @@ class Reference:
         self._evaluator: Any = None
         self.note: str | None = None  # for the user, if the answers are not onnxruntime's
         model = self._read()
-        if open_empty_states(model):
-            self._edited = copy(model)
         self._stored_bytes = stored_bytes(model_path, model)
         self._output_types = _types(model.graph.output)
         self._has_only_numbers = all(map(_holds_numbers, (*model.graph.input, *model.graph.output)))
@@ -110,6 +109,7 @@ class Reference:
 
     def _read(self) -> onnx.ModelProto:
         model = copy(self._edited) if self._edited else open_model(self._path)
+        self._is_mended = open_empty_states(model) | refuse_empty_recurrences(model)
         known = {output.name for output in model.graph.output}
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._also if name not in known)
         return model
@@ -122,7 +122,7 @@ class Reference:
             except OnnxRuntimeError:  # its activations are signed
                 model.CopyFrom(self._read())
         try:
-            return self._open(model if self._also or self._edited else None)
+            return self._open(model if self._also or self._edited or self._is_mended else None)
         except OnnxRuntimeError:
             for edit in (lower_versions, partial(compute_in_float32, folder=self._path.parent)):
                 with suppress(OnnxRuntimeError, ValueError):  # ValueError: past protobuf's 2 GB

@@ -24,6 +24,7 @@ _INTEGER_MATMULS = {
     "MatMulIntegerToFloat": (1, 5),
     "QAttention": (1, 7),
 }
+_FATAL_WHEN_EMPTY = {"GRU": (0, 1), "LSTM": (1,)}  # along these axes
 
 
 def open_empty_states(model: onnx.ModelProto) -> bool:
@@ -34,6 +35,30 @@ def open_empty_states(model: onnx.ModelProto) -> bool:
     for size in empty:
         size.ClearField("dim_value")
     return bool(empty)
+
+
+def refuse_empty_recurrences(model: onnx.ModelProto) -> bool:
+    """onnxruntime ends the process on these. A Gather before them makes it an error like any other."""
+    is_new = any(entry.version >= 9 for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    is_changed = False
+    for graph in list(graph_protos(model.graph)) if is_new else ():
+        for place, node in reversed(list(enumerate(graph.node))):
+            if node.op_type not in _FATAL_WHEN_EMPTY or node.domain:
+                continue
+            name, checked = f"{next(filter(None, node.output), '')}/farm_not_empty", node.input[0]
+            zero = onnx.numpy_helper.from_array(np.zeros(1, np.int64))
+            added = [onnx.helper.make_node("Constant", [], [f"{name}_at"], value=zero)]
+            for axis in _FATAL_WHEN_EMPTY[node.op_type]:
+                added.append(
+                    onnx.helper.make_node("Gather", [checked, f"{name}_at"], [f"{name}_{axis}"], axis=axis)
+                )
+                checked = f"{name}_{axis}"
+            added.append(onnx.helper.make_node("Shape", [checked], [f"{name}_shape"]))
+            added.append(onnx.helper.make_node("Expand", [node.input[0], f"{name}_shape"], [name]))
+            node.input[0], is_changed = name, True
+            for new in reversed(added):
+                graph.node.insert(place, new)
+    return is_changed
 
 
 def make_weights_unsigned(model: onnx.ModelProto) -> bool:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.model_trials import try_model
+from farm.runtime.onnx_session import OnnxRuntimeError
 from farm.workers.convert import BlockedError, convert
 from farm.workers.graph.reference import Reference
 from farm.workers.job import run_pipeline
@@ -27,6 +28,7 @@ def test_converted_graph_gives_the_originals_results(tmp_path, name):
         "state-that-starts-as-an-argmax",
         "loops-along-the-axis-that-a-selection-leaves",
         "stack-of-some-iterations",
+        "number-added-to-a-1d-convolution",
         "state-that-a-mask-shrinks",
         "bags-by-slices-of-their-offsets",
     ],
@@ -40,6 +42,25 @@ def test_a_state_that_grows_in_another_way_is_refused_and_not_cut_short(tmp_path
     graph = decoder("longer = Concat<axis=0>(s, wide)  p = Concat<axis=0>(wide, longer)")
     with pytest.raises(BlockedError, match="changes shape between iterations"):
         convert(text_task(tmp_path, graph, [{"x": np.ones((size, 4), "f")} for size in (2, 5)]))
+
+
+def test_a_state_whose_size_the_data_changes_in_another_way_is_refused(tmp_path):
+    graph = """(float[n] x) => (float y) <bool yes = {1}, float none = {0}> { count = Size(x)
+        z = Loop(count, yes, x) <body = turn (int64 i, bool go, float[?] s) => (bool on, float[?] t) {
+            on = Identity(go)  mean = ReduceMean(s)  keep = Less(x, mean)  t = Compress<axis=0>(x, keep) }>
+        y = ReduceSum<keepdims=0>(z) }"""
+    with pytest.raises(BlockedError, match="the data may change the size of its state"):
+        convert(text_task(tmp_path, graph, [{"x": np.arange(size, dtype="f")} for size in (2, 5)]))
+
+
+@pytest.mark.parametrize(("layer", "gates"), [("GRU", 3), ("LSTM", 4)])
+def test_an_empty_batch_is_an_error_and_ends_no_process(tmp_path, layer, gates):
+    graph = f"""(float[3,n,4] x, float[1,{4 * gates},4] w) => (float[3,1,n,4] y) {{
+        y = {layer}<hidden_size=4>(x, w, w) }}"""
+    reference, weights = Reference(text_task(tmp_path, graph, []).model), np.ones((1, 4 * gates, 4), "f")
+    assert reference.run({"x": np.ones((3, 2, 4), "f"), "w": weights})["y"].shape == (3, 1, 2, 4)
+    with pytest.raises(OnnxRuntimeError):
+        reference.run({"x": np.ones((3, 0, 4), "f"), "w": weights})
 
 
 def test_a_state_that_is_declared_empty_is_still_compared(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 
 from farm.workers.job import run_pipeline
-from tests.support.bundles import TWO_LOOPS, bundle_task, layout, matrices, rows
+from tests.support.bundles import bundle_task, layout, matrices, two_loops_task
 
 
 def test_nodes_without_a_kernel_are_found_and_the_rest_is_kept(tmp_path, capsys):
@@ -21,7 +21,7 @@ def test_nodes_without_a_kernel_are_found_and_the_rest_is_kept(tmp_path, capsys)
 
 
 def test_node_that_fails_only_in_company_starts_the_next_engine(tmp_path):
-    result = run_pipeline(bundle_task(tmp_path, TWO_LOOPS, rows(2, 5)))
+    result = run_pipeline(two_loops_task(tmp_path))
     assert [part.runs_in for part in result.partition.parts] == ["tensorrt", "tensorrt"]
     assert result.partition.outside == ()
     assert result.verification.outcome == "passed"

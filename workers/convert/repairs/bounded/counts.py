@@ -18,6 +18,7 @@ class Count:
     # It as a sum of multiples of unknowns, and of None for 1. That tells when two counts are the same.
     terms: Mapping[Hashable, int]
     is_natural: bool = True  # never below zero
+    equal_unless_single: tuple["Count", ...] = ()  # those that it was broadcast from
 
     @property
     def is_exact(self) -> bool:
@@ -36,6 +37,9 @@ class Count:
 
     def equals(self, other: "Count") -> bool:
         return self.terms == other.terms
+
+    def follows(self, other: "Count") -> bool:
+        return self.equals(other) or any(own.follows(other) for own in self.equal_unless_single)
 
     def within(self, most: Size) -> "Count":
         return self if self.is_exact else replace(self, most=most)
@@ -97,6 +101,10 @@ def number(b: Builder, value: int) -> Count:
 def counted(actual: Size, most: Size | None) -> Count:
     """A count that only the data tells, and that is like no other."""
     return Count(actual, most and Size(most.b, most.value), {actual.value: 1})
+
+
+def broadcast_of(one: Count, other: Count, actual: Size, most: Size) -> Count:
+    return replace(counted(actual, most), equal_unless_single=(one, other))
 
 
 def axis_count(b: Builder, value: ir.Value, axis: int) -> Count:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from farm.workers.convert.builder import Builder
 from farm.workers.convert.idioms import as_data
-from farm.workers.convert.repairs.bounded.counts import Count, axis_count, counted, total
+from farm.workers.convert.repairs.bounded.counts import Count, axis_count, broadcast_of, total
 from farm.workers.convert.sizes import Size, known_rank, known_type, positions, reshape
 from farm.workers.graph.nodes import size_of
 
@@ -140,8 +140,10 @@ def _broadcast_count(one: Count, other: Count) -> Count:
     is_single = b.Equal(one.actual.vector(), 1)
     actual = Size(b, b.Where(is_single, other.actual.vector(), one.actual.vector()))
     if not one.is_exact:
-        return counted(actual, one.room.at_least(other.room))
-    return counted(actual, Size(b, b.Where(is_single, other.room.vector(), one.room.vector())))
+        return broadcast_of(one, other, actual, one.room.at_least(other.room))
+    return broadcast_of(
+        one, other, actual, Size(b, b.Where(is_single, other.room.vector(), one.room.vector()))
+    )
 
 
 def merged(b: Builder, x: Padded, start: int, stop: int) -> Padded:

@@ -10,8 +10,9 @@ from farm.workers.convert.repairs.bounded import compute_rules, index_rules, lay
 from farm.workers.convert.repairs.bounded.counts import Count, counted, number
 from farm.workers.convert.repairs.bounded.knowledge import Knowledge
 from farm.workers.convert.repairs.bounded.padded import Padded, fitted, is_trim, trimmed
-from farm.workers.convert.repairs.bounded.rules import RULES
+from farm.workers.convert.repairs.bounded.rules import RULES, as_size
 from farm.workers.convert.repairs.control_flow.loops import runs_to_its_count
+from farm.workers.convert.repairs.control_flow.shrinking import is_refilled
 from farm.workers.convert.repairs.tensors.data_sizes import SELECTING, Flow, data_inputs, may_size_by_data
 from farm.workers.convert.rewriting import CannotRepairError
 from farm.workers.convert.sizes import Size, size_along, size_in
@@ -30,6 +31,8 @@ from farm.workers.graph.nodes import (
 
 _FIRST_STATE = 2
 _MOST_TURNS = 4096
+_CHANGES = "the data may change the size of its state between iterations, which TensorRT's loops do not allow"
+_FIXED_SIZE = "keep the state at one size, with a mask for the entries that count"
 
 
 def bound_sizes(context: Context) -> None:
@@ -180,7 +183,11 @@ class _Walk:
                 state = firsts[index].holding(parameters[index])
                 state.value.shape = state.value.shape or firsts[index].value.shape
                 for axis in x.counts.keys() | state.counts.keys():
-                    x = fitted(b, x, axis, state.count(b, axis))
+                    count = state.count(b, axis)
+                    is_even = x.count(b, axis).follows(count) or is_refilled(body.outputs[1 + index])
+                    if not is_even and node.name not in self._context.blocked:
+                        self._context.block(node, _CHANGES, _FIXED_SIZE)
+                    x = fitted(b, x, axis, count)
                 self._give(body, 1 + index, x.value)
                 if state.counts:
                     self._stands_for(result, firsts[index], None)
@@ -228,7 +235,7 @@ class _Walk:
         alias = self._alias(stack, None)
         length = turns.room.known if turns else None
         stack.type, stack.shape = piece.value.type, ir.Shape([length, *(piece.value.shape or ())])
-        sizes = {0: counted(turns.actual.at_least(0), size_along(b, stack, 0))} if turns else {}
+        sizes = {0: as_size(self._known, turns).within(size_along(b, stack, 0))} if turns else {}
         for at, axis in enumerate(axes):
             greatest = b.Max(b.Gather(b.ReduceMax(counts, [0], keepdims=0), [at]), 0)
             sizes[axis + 1] = counted(Size(b, greatest), size_along(b, stack, axis + 1))

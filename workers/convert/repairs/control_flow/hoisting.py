@@ -57,18 +57,25 @@ def compute_both_branches(context: Context) -> None:
     if context.edits != edits:
         return
     before = observe(context, conditions)
+    sized = Flow(context).sized if context.flavour == "rtx" else set()
+    selective = [_may_meet_nothing(node, sized) for node in nodes]
     hoisted = [hoist(context, node) for node in nodes]
     context.infer()
     seen = observe(context, conditions)
     lost = [len(before.get(condition, ())) - len(seen.get(condition, ())) for condition in conditions]
-    sized = Flow(context).sized if context.flavour == "rtx" else set()
-    for found, runs, condition in zip(hoisted, lost, conditions, strict=True):
-        # A branch for a selection that is not empty will get that selection padded, and so never empty.
-        measures = (made_by(value, "Shape", "Size") for value in upstream_of(condition, ("Shape", "Size")))
-        if runs > 0 and not any(node and node.inputs[0] in sized for node in measures):
+    for found, runs, is_about_selections in zip(hoisted, lost, selective, strict=True):
+        if runs > 0 and not is_about_selections:
             _block(context, found.node)
         else:
             _select(context, found)
+
+
+def _may_meet_nothing(node: ir.Node, sized: set[ir.Value]) -> bool:
+    """Whether onnxruntime may fail on an empty selection in it. The engine will have that padded."""
+    behind = upstream_of(required_inputs(node, 1)[0], ("Shape", "Size"))
+    readers = [*(made_by(value, "Shape", "Size") for value in behind)]
+    readers += [inner for inner in with_bodies(node) if inner.op_type in ("GRU", "LSTM")]
+    return any(reader and reader.inputs[0] in sized for reader in readers)
 
 
 def _troubled(context: Context) -> list[ir.Node]:

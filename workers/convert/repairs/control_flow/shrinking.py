@@ -149,5 +149,11 @@ def _with_counts(context: Context, node: ir.Node, cut: dict[int, list[int]]) -> 
     )
 
 
+def is_refilled(state: ir.Value) -> bool:
+    """Whether it is padded back to its first size, as those here are."""
+    cut = made_by(source_of(state), "Slice")
+    return bool(cut and made_by(cut.inputs[0], "Pad"))
+
+
 def _first_entries(b: Builder, value: ir.Value, counts: ir.Value, axes: list[int]) -> ir.Value:
     return b.Slice(value, [0] * len(axes), counts, axes)

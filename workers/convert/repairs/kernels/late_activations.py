@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from farm.workers.convert.idioms import widened
 from farm.workers.convert.rewriting import Builder, Context, Replacement, rewrite
 from farm.workers.graph.nodes import attribute, required_inputs, subgraphs_of
 
@@ -10,8 +11,10 @@ _LOOPS = ("Loop", "Scan", "LSTM", "GRU", "RNN")
 
 @rewrite("Elu", name="elu-after-loop", description="an Elu between loops is written out")
 def _write_out(node: ir.Node, b: Builder) -> Replacement:
-    (x,) = required_inputs(node, 1)
-    return b.Where(b.Greater(x, 0), x, b.Mul(b.Sub(b.Exp(x), 1), attribute(node, "alpha", 1.0)))
+    (given,) = required_inputs(node, 1)
+    x = widened(b, given) if given.dtype else given  # exp(x) - 1 cancels
+    y = b.Where(b.Greater(x, 0), x, b.Mul(b.Sub(b.Exp(x), 1), attribute(node, "alpha", 1.0)))
+    return b.cast(y, given.dtype) if given.dtype else y
 
 
 def write_out_late_elus(context: Context) -> None:

@@ -12,6 +12,7 @@ from farm.workers.graph.nodes import (
     input_at,
     made_by,
     rank_of,
+    reachable,
     required_inputs,
     size_of,
     source_of,
@@ -22,12 +23,18 @@ from farm.workers.graph.nodes import (
 _in_two_dimensions = partial(
     rewrite, name="one-dimensional", description="a 1-D layer on which the builder would fail is done in 2-D"
 )
+_ALIKE = ("Identity", "Cast", "CastLike", "Reshape", "Unsqueeze")
 
 
 def _filler_added_to(convolution: ir.Node) -> bool:
-    """Whether a dynamic tensor of one number, such as zeros_like(x), is added. It is taken for a bias."""
-    for node in convolution.outputs[0].consumers():
+    """Whether one number is added, or a dynamic tensor of one, as zeros_like(x). It is taken for a bias."""
+    copies = reachable(
+        convolution.outputs, lambda v: (n.outputs[0] for n in v.consumers() if n.op_type == "Identity")
+    )
+    for node in (reader for copy in copies for reader in copy.consumers()):
         for value in required_inputs(node, 2) if node.op_type in ("Add", "Sub") else ():
+            if (held := stored_tensor(source_of(value, _ALIKE))) is not None and held.size == 1:
+                return True
             maker = made_by(source_of(value), "ConstantOfShape", "Expand")
             if maker is None or static_shape(value) is not None:
                 continue
