@@ -90,7 +90,9 @@ class _Output:
         if self._name in self._judge.facts.random:
             if not (self._fits or self._judge.facts.has_sizes_by_chance):
                 return self._wrong_shape()
-            return self._unless_unlike(Finding("not-compared", "it depends on a random operator"))
+            found = Finding("not-compared", "it depends on a random operator")
+            may_be_silent = self._expected.size < _FEW and not self._expected.all()  # as a few coins may be
+            return found if may_be_silent and not self._actual.any() else self._unless_unlike(found)
         if self._is_unanswered and self._fits:
             return Finding("not-compared", "the reference gives nothing but NaN for these inputs")
         error = self._difference(self._actual, self._expected) if self._fits else None

@@ -17,6 +17,7 @@ from farm.workers.graph.editing import EditedModel
 from farm.workers.graph.nodes import (
     Array,
     attribute,
+    made_by,
     size_of,
     static_shape,
 )
@@ -30,6 +31,8 @@ _FEWER_BITS = (0, 2, 4, 6, 1, 3, 5, 7)
 _FINITE = 1e30
 _SCORES_AT = {"ArgMax": 0, "ArgMin": 0, "TopK": 0, "NonMaxSuppression": 1}
 _HALF_SUMS = ("Conv", "ConvTranspose", "Gemm", "MatMul")  # in fp16, TensorRT's kernels also add up in fp16
+_LOGS_OF_SUMS = ("LogSoftmax", "SoftmaxCrossEntropyLoss")
+_NEAR_ONE = 4 / 3  # which no format holds exactly
 _MOST_ROUNDINGS = 64  # a sum that loses more than this is better done in fp32
 # A calibration on other inputs may give a step this many times what a tensor's peak needs, or a range that
 # holds only this share of the peak. A scale beyond these is wrong, and its error is no noise.
@@ -102,6 +105,8 @@ class Rounding:
                 added, x, self._arithmetic.steps.get(value.name or ""), splitter, strength
             )
         else:  # Veltkamp's splitting: float32's own rounding of the product drops the low bits
+            if made_by(value, *_LOGS_OF_SUMS):  # the sum is rounded near 1, however small its logarithm is
+                x = add(added, "Add", add(added, "Abs", x), _NEAR_ONE)
             product = add(added, "Mul", x, splitter)
             rounded = add(added, "Sub", product, add(added, "Sub", product, x))
             error = add(added, "Mul", add(added, "Sub", rounded, x), strength)

@@ -190,6 +190,24 @@ def test_a_random_output_is_only_held_to_its_size(start):
         assert start(noisy)(lambda _, wrong=wrong: wrong).outcome == "mismatch"
 
 
+def test_a_few_coins_may_all_fall_on_zero(start):
+    coins = "(float[n] x) => (float[n] y) { y = Bernoulli<seed=1.0>(x) }"
+    assert start(coins)(np.zeros_like, np.float32([1, 0, 0.5])).outcome == "not-compared"
+    assert start(coins)(np.zeros_like, np.full(1000, 0.5, "f")).outcome == "mismatch"
+
+
+def test_a_log_softmax_may_keep_what_the_reference_rounds_to_zero(start):
+    graph, x = "(float[n] x) => (float[1] y) { s = LogSoftmax(x) y = ReduceMax(s) }", np.float32([17.3, 0])
+    assert start(graph, level="graph")(lambda _: np.float32([-np.exp(-17.3)]), x).outcome == "passed"
+    assert start(graph, level="graph")(lambda _: np.float32([-0.01]), x).outcome == "mismatch"
+
+
+def test_a_scalar_after_a_selection_is_compared(start):
+    graph = """(float[n] x) => (float y) <float none = {0}> {
+        keep = Greater(x, none) kept = Compress(x, keep) y = ReduceSum<keepdims=0>(kept) }"""
+    assert [start(graph)(change).outcome for change in (same, lambda y: 3 * y)] == ["passed", "mismatch"]
+
+
 def test_integers_must_be_equal_but_a_few_codes_may_round_the_other_way(start):
     large = np.full(1000, 2**59)
     assert start(PLAIN.replace("float", "int64"))(at(3, 2**60 + 1), large).outcome == "mismatch"
