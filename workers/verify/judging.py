@@ -139,8 +139,11 @@ class _Output:
                 yield tolerance
         if 0 < len(tolerance.draws) < waiting:
             yield tolerance
-        if not tolerance.draws and draws.draw(0, 0.0) is None:  # so it was not rounding that stopped them
-            yield Fixed.of(given, self._judge.precision, self._signal)
+        if not tolerance.draws:
+            # If a draw with no rounding fails too, or has not the framework's shape, rounding is no excuse.
+            unrounded = (draws.draw(0, 0.0) or {}).get(self._name)
+            if unrounded is None or unrounded.shape != self._expected.shape:
+                yield Fixed.of(given, self._judge.precision, self._signal)
 
     def _noises(self, draws: Draws) -> Iterator[Array]:
         """Draws of the error that rounding makes, less its flips."""

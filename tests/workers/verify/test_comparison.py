@@ -389,6 +389,12 @@ def test_one_wild_case_excuses_no_other(start):
     assert judge(lambda y: y * 1.01, VALUES / 1000).outcome == "mismatch"
 
 
+def test_a_framework_whose_answer_has_another_shape_than_onnxruntimes_decides(start, tmp_path):
+    np.savez(tmp_path / "answers.npz", y=NOISE[:0])
+    for change, outcome in ((same, "mismatch"), (lambda y: y[:0], "passed")):
+        assert start()(change, answers=tmp_path / "answers.npz").outcome == outcome
+
+
 def test_a_frameworks_own_answers_outrank_onnxruntimes(start, tmp_path):
     np.savez(tmp_path / "answers.npz", y=NOISE)
     for change, outcome in ((lambda _: NOISE, "passed"), (same, "mismatch")):
