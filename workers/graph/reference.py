@@ -22,8 +22,10 @@ from farm.workers.graph.stand_ins import (
     make_weights_unsigned,
     open_empty_states,
     refuse_empty_recurrences,
+    separate_repeated_results,
 )
 
+_MENDS = (open_empty_states, refuse_empty_recurrences, separate_repeated_results)
 _TEXT = np.dtype(object)
 _EVALUATED_BYTES = 4 << 20
 _EVALUATED_ELEMENTS = 1 << 18
@@ -109,7 +111,7 @@ class Reference:
 
     def _read(self) -> onnx.ModelProto:
         model = copy(self._edited) if self._edited else open_model(self._path)
-        self._is_mended = open_empty_states(model) | refuse_empty_recurrences(model)
+        self._is_mended = sum(mend(model) for mend in _MENDS) > 0
         known = {output.name for output in model.graph.output}
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._also if name not in known)
         return model

@@ -37,6 +37,18 @@ def open_empty_states(model: onnx.ModelProto) -> bool:
     return bool(empty)
 
 
+def separate_repeated_results(model: onnx.ModelProto) -> bool:
+    """Where a branch gives one tensor twice, as TorchScript's do, onnxruntime leaves one result unset."""
+    is_changed = False
+    for body in list(graph_protos(model.graph))[1:]:
+        names = [value.name for value in body.output]
+        for place, value in enumerate(body.output):
+            if value.name in names[:place]:
+                value.name, is_changed = f"{value.name}/farm_again_{place}", True
+                body.node.append(onnx.helper.make_node("Identity", [names[place]], [value.name]))
+    return is_changed
+
+
 def refuse_empty_recurrences(model: onnx.ModelProto) -> bool:
     """onnxruntime ends the process on these. A Gather before them makes it an error like any other."""
     is_new = any(entry.version >= 9 for entry in model.opset_import if entry.domain in ("", "ai.onnx"))

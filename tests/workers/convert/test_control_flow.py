@@ -63,6 +63,15 @@ def test_an_empty_batch_is_an_error_and_ends_no_process(tmp_path, layer, gates):
         reference.run({"x": np.ones((3, 0, 4), "f"), "w": weights})
 
 
+def test_the_reference_gives_a_branchs_repeated_result_twice(tmp_path):
+    graph = """(float[3] x, bool flag) => (float[3] y, float[3] z) {
+        y, z = If(flag) <then_branch = a () => (float[3] p, float[3] p) { p = Neg(x) },
+            else_branch = b () => (float[3] q, float[3] r) { q = Abs(x)  r = Exp(x) }> }"""
+    feed = {"x": np.float32([11, 12, 13]), "flag": np.array(True)}
+    found = Reference(text_task(tmp_path, graph, [feed]).model).run(feed)
+    assert found["y"].tolist() == found["z"].tolist() == [-11, -12, -13]
+
+
 def test_a_state_that_is_declared_empty_is_still_compared(tmp_path):
     graph = decoder("p = Concat<axis=0>(s, wide)").replace("float[?,4] s)", "float[0,4] s)")
     task = text_task(tmp_path, graph, [{"x": np.ones((size, 4), "f")} for size in (2, 5)])
