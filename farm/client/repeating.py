@@ -8,7 +8,7 @@ from typing import Any
 from farm.client.backend import Backend
 from farm.errors import InputError
 from farm.records.orders import Asked, Order
-from farm.records.profile import Profile
+from farm.records.profile import Profile, counted_by_value
 from farm.records.reports import JobReport
 from farm.records.request import Request
 from farm.records.shape_request import Observation, ShapeRequest, set_names, sets_in
@@ -95,8 +95,7 @@ def _with_more_profiles(
         wanted = collect_shapes(
             spec.signature, observations=misses, **tuning or {"strategy": "range"}
         ).request
-        by_value = {name for p in report.profiles for name, bounds in p.items() if bounds.kind == "values"}
-        more = plan(spec.signature.inputs, wanted, frozenset(by_value)).profiles
+        more = plan(spec.signature.inputs, wanted, counted_by_value(report.profiles)).profiles
     return old.model_copy(update={"profiles": (*old.profiles, *more), "observations": seen})
 
 

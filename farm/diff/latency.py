@@ -12,13 +12,12 @@ from farm.errors import InputError
 from farm.records.difference import Latency, Served
 from farm.records.profile import describe_inputs
 from farm.runtime.runner import Runner
-from farm.runtime.timing import filler
+from farm.runtime.timing import engine_of, filler
 from farm.runtime.turns import Turns, ratio_of
 from farm.workers.cases.making import read_sample
 
 if TYPE_CHECKING:
     from farm.runtime.bundle import Bundle
-    from farm.runtime.loading import LoadedEngine
 
 _MOST_SAMPLES = 4
 
@@ -28,7 +27,7 @@ def measure_latency(
 ) -> tuple[str, list[Latency]]:
     """`limit` is the ratio above which the gate fails. Returns the GPU's name too."""
     runners = [side.open(device) for side in sides]
-    gpu, feeds = str(_engine(runners[0]).gpu), _feeds(sides, runners, samples)
+    gpu, feeds = str(engine_of(runners[0]).gpu), _feeds(sides, runners, samples)
     found = [_measure(sides, runners, feed, seconds, limit) for feed in feeds]
     if suspects := [place for place, own in enumerate(found) if is_slower(own, limit)]:
         # Where an engine lies in memory can cost it a few percent for as long as it is loaded.
@@ -75,7 +74,7 @@ def _measure(
     is_pair = len(profiles) == len(sides)
     times = turns.take_for(seconds, limit if is_pair else None)
     served = {
-        n: Served(profile=own, median_ms=ms, activation_bytes=_engine(runners[n]).activation_bytes(own))
+        n: Served(profile=own, median_ms=ms, activation_bytes=engine_of(runners[n]).activation_bytes(own))
         for (n, own), ms in zip(profiles.items(), 1e3 * np.median(times, axis=0), strict=True)
     }
     ratio = ratio_of(times) if is_pair else None
@@ -111,8 +110,4 @@ def _feeds(
 def _made_up(sides: Sequence[Side], runners: "Sequence[Runner | Bundle]") -> Iterator[Feed]:
     for side, runner in zip(sides, runners, strict=True):
         for profile in side.manifest.profiles or ({},):
-            yield {port.name: filler(port, profile.get(port.name)) for port in _engine(runner).inputs}
-
-
-def _engine(runner: "Runner | Bundle") -> "LoadedEngine | Bundle":
-    return runner.engine if isinstance(runner, Runner) else runner
+            yield {port.name: filler(port, profile.get(port.name)) for port in engine_of(runner).inputs}

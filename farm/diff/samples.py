@@ -28,17 +28,17 @@ def gather_samples(
                     raise InputError(message, "save it with that type")
             write_arrays(feed.items(), folder / f"{number:06}.npz")
         return sorted(folder.iterdir())
-    specs = [(side, side.source.spec) for side in sides if isinstance(side.source, Job)]
+    specs = [(side, side.source, side.source.spec) for side in sides if isinstance(side.source, Job)]
     for side in sides if specs else ():
         if side.manifest.graph.precision in QUANTIZED and not isinstance(side.source, Job):
             warn(f"{side.name} may have been calibrated on these samples; name its job, or pass --samples")
     seen: set[str] = set()
-    for side, spec in specs:
+    for side, _, spec in specs:
         if side.manifest.graph.precision in QUANTIZED:
             seen.update(halves(blob.sha256 for blob in spec.samples)[0])
-    for side, spec in specs:
+    for _, job, spec in specs:
         for blob in spec.samples:
-            if blob.sha256 not in seen and isinstance(side.source, Job):
+            if blob.sha256 not in seen:
                 seen.add(blob.sha256)
-                side.source.copy_file(blob, folder / f"{blob.sha256}.npz")
+                job.copy_file(blob, folder / f"{blob.sha256}.npz")
     return sorted(folder.iterdir())

@@ -12,7 +12,7 @@ from farm.errors import InputError, on_os_error
 from farm.host.digests import hash_file
 from farm.records.manifest import CONVERTED_FILE, Manifest, parsed_files
 from farm.records.padding import Router
-from farm.records.profile import first_fit, nearest
+from farm.records.profile import counted_by_value, first_fit, nearest
 from farm.records.signature import Signature
 from farm.records.spec import BuildSpec
 from farm.runtime.fetched import locate, open_runner
@@ -111,7 +111,6 @@ class Side:
 
 def sizes_of(sides: Sequence[Side], feed: Mapping[str, Array]) -> tuple[Sizes, Sizes]:
     """A feed's shapes, and the values of the inputs that decide shapes."""
-    profiles = [profile for side in sides for profile in side.manifest.profiles]
-    counted = {name for profile in profiles for name, bounds in profile.items() if bounds.kind == "values"}
+    counted = counted_by_value(profile for side in sides for profile in side.manifest.profiles)
     values = {name: tuple(array.ravel().tolist()) for name, array in sorted(feed.items()) if name in counted}
     return {name: feed[name].shape for name in sorted(feed)}, values

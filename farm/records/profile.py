@@ -66,6 +66,11 @@ def nearest(profiles: Sequence[Profile], shapes: Sizes, values: Sizes) -> int:
     return min(range(len(profiles)), key=distance, default=0)
 
 
+def counted_by_value(profiles: Iterable[Profile]) -> frozenset[str]:
+    """The inputs whose values, and not only whose shapes, the profiles bound."""
+    return frozenset(name for p in profiles for name, bounds in p.items() if bounds.kind == "values")
+
+
 def is_exact(profile: Profile) -> bool:
     return all(bounds.is_exact for bounds in profile.values())
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from farm.errors import InputError
 from farm.records.partition import PART_FILE, Part
+from farm.records.profile import counted_by_value
 from farm.records.results import BuildResult
 from farm.records.signature import TensorSpec
 from farm.runtime.cuda import Gpu, Stream
@@ -55,7 +56,7 @@ class Bundle:
         ends = [*result.inputs, *result.outputs, *(tensor for part in parts for tensor in part.outputs)]
         self.ports = {t.name: _port(t) for t in reversed(ends) if t.dtype not in _NOT_NUMBERS}
         self.inputs = [self.ports[name] for name in self._inputs if name in self.ports]
-        self._counted_values = {n for p in result.profiles for n, b in p.items() if b.kind == "values"}
+        self._counted_values = counted_by_value(result.profiles)
         self._steps = self._schedule(parts)
         self._lock = threading.Lock()
         self._opening = threading.Lock()

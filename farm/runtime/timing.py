@@ -14,14 +14,20 @@ from farm.runtime.runner import Runner
 
 if TYPE_CHECKING:
     from farm.runtime.bundle import Bundle
+    from farm.runtime.loading import LoadedEngine
 
 _MIN_CALLS = 10
 _WARM_UP_SHARE = 0.25  # of the time; TensorRT-RTX swaps in faster kernels while a range profile runs
 
 
+def engine_of(runner: "Runner | Bundle") -> "LoadedEngine | Bundle":
+    """A bundle is its own runner."""
+    return runner.engine if isinstance(runner, Runner) else runner
+
+
 def time_profiles(runner: "Runner | Bundle", seconds: float) -> Iterator[ProfileTiming]:
     """Run each profile at its opt shapes for about `seconds`."""
-    engine = runner.engine if isinstance(runner, Runner) else runner
+    engine = engine_of(runner)
     for index, profile in enumerate(engine.result.profiles or ({},)):
         feed = {port.name: filler(port, profile.get(port.name)) for port in engine.inputs}
         _time_calls(runner, feed, index, seconds * _WARM_UP_SHARE)

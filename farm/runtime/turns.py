@@ -48,7 +48,7 @@ class Turns:
         """It goes on for longer while the ratio of two engines may lie on either side of `limit`."""
         started, times = self._clock(), self.take()
         while (spent := self._clock() - started) < seconds * _PATIENCE:
-            if spent >= seconds and not (limit and ratio_of(times).low <= limit < ratio_of(times).high):
+            if spent >= seconds and not (limit and (ratio := ratio_of(times)).low <= limit < ratio.high):
                 break
             times = np.concatenate([times, self.take()])
         return times

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from farm.records.padding import Padding
-from farm.records.profile import CORNERS, Profile, first_fit, is_exact
+from farm.records.profile import CORNERS, Profile, counted_by_value, first_fit, is_exact
 from farm.records.shape_request import Observation
 from farm.records.signature import TensorSpec
 from farm.shapes.dimensions import dynamic_axes
@@ -292,7 +292,7 @@ def _commonest(task: BuildTask) -> list[Observation]:
 
 
 def _observed(sample: Feed, profiles: Sequence[Profile]) -> Observation:
-    held = {name for profile in profiles for name, bounds in profile.items() if bounds.kind == "values"}
+    held = counted_by_value(profiles)
     return Observation(
         shapes={name: array.shape for name, array in sample.items()},
         values={name: tuple(map(int, sample[name].flat)) for name in held if name in sample},

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from farm.records.profile import Profile, first_fit
+from farm.records.profile import Profile, counted_by_value, first_fit
 from farm.records.shape_request import Observation
 from farm.workers.cases.making import Generator
 from farm.workers.graph.nodes import Array
@@ -24,7 +24,7 @@ class Timed(NamedTuple):
 def typical_requests(task: BuildTask, conversion: Conversion, profiles: Sequence[Profile]) -> list[Timed]:
     """A sample goes before made-up data, since a model's work may depend on its data."""
     generator = Generator(task, conversion)
-    counted = {name for profile in profiles for name, bounds in profile.items() if bounds.kind == "values"}
+    counted = counted_by_value(profiles)
     served = [o for o in task.spec.shapes.observations if first_fit(profiles, o.shapes, o.values) is not None]
     if not served or any(tensor.dtype == "string" for tensor in conversion.signature.inputs):
         return [Timed(generator.samples[0], 1)]

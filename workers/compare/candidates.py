@@ -12,7 +12,7 @@ from farm.errors import FarmError, InputError, ModelError, listed
 from farm.host.digests import hash_file
 from farm.records.budget import QUANTIZED
 from farm.records.manifest import ENGINE_FILE, Manifest, parsed_files
-from farm.records.profile import Profile
+from farm.records.profile import Profile, counted_by_value
 from farm.records.results import BuildResult
 from farm.records.signature import Signature
 from farm.records.spec import GraphOptions
@@ -65,7 +65,7 @@ def _graph_subject(
     """The graph's half precision is emulated, whichever precision it is held to."""
     task, halves = model.task, _kinds(model.task, graph) & _HALVES.keys()
     own = task.spec.graph.model_copy(update={"precision": min(halves, default="model")})
-    shape_tensors = {name for p in profiles for name, bounds in p.items() if bounds.kind == "values"}
+    shape_tensors = counted_by_value(profiles)
     if arithmetic.precision == "int8":
         arithmetic = replace(arithmetic, steps=quantizer_steps(model.conversion.reference_path(task), graph))
     changes = {"model_file": str(graph), "shape_tensors": tuple(shape_tensors), **fields}

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from farm.errors import ModelError
 from farm.records.manifest import ENGINE_FILE, RUNTIME_CACHE_FILE
 from farm.records.partition import PART_FILE, Outside, Part, Partition, Share
+from farm.records.profile import counted_by_value
 from farm.records.results import BuildResult, Repair
 from farm.records.signature import TensorSpec
 from farm.workers.convert import BlockedError
@@ -117,7 +118,7 @@ def _write_parts(
     every = {value: size for held, _ in weights for value, size in held.items()}
     outside = {value: size for held, built in weights if not built for value, size in held.items()}
     ends = [t.name for part in parts if part.is_engine for t in (*part.inputs, *part.outputs)]
-    shape_tensors = {n for part in parts for p in part.profiles for n, b in p.items() if b.kind == "values"}
+    shape_tensors = counted_by_value(profile for part in parts for profile in part.profiles)
     partition = Partition(
         files=files,
         parts=tuple(parts),

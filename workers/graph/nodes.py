@@ -201,6 +201,11 @@ def reachable(
     return list(found)
 
 
+def with_copies(values: Iterable[ir.Value]) -> list[ir.Value]:
+    """These values and what chains of Identity nodes make of them."""
+    return reachable(values, lambda v: (n.outputs[0] for n in v.consumers() if n.op_type == "Identity"))
+
+
 def upstream_of(value: ir.Value, stops: Container[str]) -> list[ir.Value]:
     """A value and all that it is computed from, as far back as the nodes of these operators."""
 

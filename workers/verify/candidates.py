@@ -16,7 +16,7 @@ from farm.host.tensorrt_api import Specialization
 from farm.records.manifest import ENGINE_FILE, RUNTIME_CACHE_FILE
 from farm.records.padding import Padded, Padding, Router
 from farm.records.partition import PART_FILE, Part
-from farm.records.profile import Profile, first_fit, is_exact
+from farm.records.profile import Profile, counted_by_value, first_fit, is_exact
 from farm.records.results import BuildResult
 from farm.runtime.bundle_files import result_of
 from farm.runtime.driver import require_driver
@@ -291,6 +291,6 @@ def _fitting(profiles: Sequence[Profile], feed: Values) -> int | None:
 
 
 def _sizes(profiles: Sequence[Profile], feed: Values) -> tuple[Values, Values]:
-    counted = {name for profile in profiles for name, bounds in profile.items() if bounds.kind == "values"}
+    counted = counted_by_value(profiles)
     shapes = {name: array.shape for name, array in feed.items()}
     return shapes, {name: feed[name].ravel().tolist() for name in counted}

@@ -21,12 +21,12 @@ from farm.workers.graph.nodes import (
     input_at,
     is_used,
     operator_of,
-    reachable,
     remove_dead_code,
     required_inputs,
     sizing_inputs,
     subgraphs_of,
     with_bodies,
+    with_copies,
 )
 
 _FIRST_STATE = 2
@@ -66,7 +66,7 @@ def _has_open_stacks(context: Context, node: ir.Node, turns: Count | None) -> bo
 
 def _is_stacked_for_layers(context: Context, node: ir.Node) -> bool:
     stacks = node.outputs[len(node.inputs) - _FIRST_STATE :]
-    copies = reachable(stacks, lambda v: (n.outputs[0] for n in v.consumers() if n.op_type == "Identity"))
+    copies = with_copies(stacks)
     is_read = any(reader.op_type != "Identity" for value in copies for reader in value.consumers())
     return is_read or (node.graph is not context.model.graph and any(map(is_used, stacks)))
 

@@ -12,12 +12,12 @@ from farm.workers.graph.nodes import (
     input_at,
     made_by,
     rank_of,
-    reachable,
     required_inputs,
     size_of,
     source_of,
     static_shape,
     stored_tensor,
+    with_copies,
 )
 
 _in_two_dimensions = partial(
@@ -28,9 +28,7 @@ _ALIKE = ("Identity", "Cast", "CastLike", "Reshape", "Unsqueeze")
 
 def _filler_added_to(convolution: ir.Node) -> bool:
     """Whether one number is added, or a dynamic tensor of one, as zeros_like(x). It is taken for a bias."""
-    copies = reachable(
-        convolution.outputs, lambda v: (n.outputs[0] for n in v.consumers() if n.op_type == "Identity")
-    )
+    copies = with_copies(convolution.outputs)
     for node in (reader for copy in copies for reader in copy.consumers()):
         for value in required_inputs(node, 2) if node.op_type in ("Add", "Sub") else ():
             if (held := stored_tensor(source_of(value, _ALIKE))) is not None and held.size == 1:
