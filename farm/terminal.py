@@ -63,6 +63,7 @@ def metered(verb: str, name: str, total: int) -> Iterator[Meter]:
     with _guard:
         task = _bars().add_task(clean(f"{verb} {name}"), total=total)
         _bars().start()
+        _bars().refresh()  # inside the table of jobs, starting draws nothing
     try:
         yield Meter(verb, name, total, task)
     finally:
