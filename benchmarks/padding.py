@@ -3,11 +3,13 @@
     python -m benchmarks.padding FOLDER [NAME...] [--requests 3000] [--measure WHAT...]
 
 It needs a GPU, torch, torchvision, transformers and onnxscript. Models are exported, and built in fp16 by an
-embedded farm, in FOLDER; a second run finds them there. The exit status is 1 if a target is missed.
+embedded farm, in FOLDER; a second run finds them there. With `onnxruntime-gpu`, its CUDA provider is
+timed too. The exit status is 1 if a target is missed.
 """
 
 import argparse
 import json
+import math
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -112,15 +114,17 @@ def report_traffic(name, folder, requests):
 
 
 def report_torch(name, folder):
-    medians = in_a_new_process(measures.time_against_torch, name, folder)
-    rows = [
-        (name, "x".join(map(str, shape)), place, ms[place, "engine"], ms[place, "torch"])
-        for shape, ms in medians.items()
+    work = measures.time_against_torch, name, folder / name / "fixed", folder / f"{name}.onnx"
+    rows = {
+        (name, "x".join(map(str, shape)), place): [
+            ms.get((place, way), math.nan) for way in ("engine", "torch", "onnxruntime")
+        ]
+        for shape, ms in in_a_new_process(*work).items()
         for place in ("host", "device")
-    ]
-    columns = ("Model", "Shape", "Tensors", "Engine, ms", "torch.compile, ms", "Ratio")
-    show(columns, [(*row, f"{ours:.3f}", f"{theirs:.3f}", ours / theirs) for *row, ours, theirs in rows])
-    return {f"{' '.join(row)}: ahead of torch.compile": ours < theirs for *row, ours, theirs in rows}
+    }
+    columns = ("Model", "Shape", "Tensors", "Engine, ms", "torch.compile, ms", "onnxruntime, ms")
+    show(columns, [(*row, *(f"{own:.3f}" for own in ms)) for row, ms in rows.items()])
+    return {f"{' '.join(row)}: ahead of torch.compile": ms[0] < ms[1] for row, ms in rows.items()}
 
 
 def main():
@@ -149,7 +153,7 @@ def main():
             met |= report_steps(name, folder / name / "padded", arguments.requests)
             met |= report_traffic(name, folder / name, arguments.requests)
         if "torch" in arguments.measure:
-            met |= report_torch(name, folder / name / "fixed")
+            met |= report_torch(name, folder)
     for target, is_met in met.items():
         print("met   " if is_met else "MISSED", target)
     raise SystemExit(not all(met.values()))

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks import padding_models as models
+from benchmarks import padding_onnxruntime as ort
 from benchmarks.serving_measures import settle
 from farm import Engine
 from farm.runtime.onnx_session import OnnxSession
@@ -74,11 +75,12 @@ def compile_ahead(name, shape):
     compiled(name)(*map(_for_torch, _half_feed(name, shape).values()))
 
 
-def time_against_torch(name, folder):
+def time_against_torch(name, folder, model):
     """Median ms, by shape and by where the tensors are. Every call ends with the GPU done."""
     import torch
 
     engine, module, medians = Engine.load(folder), compiled(name), {}
+    halved = ort.in_half(model) if ort.is_installed() else None
     for shape in models.fixed_shapes(name):
         host = _half_feed(name, shape)
         device = {key: torch.from_numpy(array).cuda() for key, array in host.items()}
@@ -89,9 +91,16 @@ def time_against_torch(name, folder):
             ("device", "engine"): partial(engine.run, device),
             ("device", "torch"): partial(_on_the_device, module, tensors, torch.cuda.current_stream()),
         }
+        if halved:
+            own = {key: tensor.clone() for key, tensor in device.items()}
+            replay = ort.replayed(halved, own, torch.zeros_like(engine.run(device)["output"]))
+            ways["host", "onnxruntime"] = _from_the_host(replay, host, list(own.values()))
+            ways["device", "onnxruntime"] = replay
         for call in [*ways.values()] * 5:
             call()
-        assert _error(ways["host", "engine"]()["output"], ways["host", "torch"]()) < 0.05
+        for (place, way), call in ways.items():
+            if place == "host" and way != "engine":
+                assert _error(engine.run(host)["output"], call()) < 0.05, way
         settle()
         times = {way: [] for way in ways}
         for _ in range(ROUNDS):

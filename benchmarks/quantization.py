@@ -147,11 +147,15 @@ def with_float_weights(model: Path) -> onnx.ModelProto:
 
 
 def outputs_of(model: Path, inputs: Sequence[Path]) -> Any:
+    return rows_of(Reference(model, edited=with_float_weights(model)).run, inputs)
+
+
+def rows_of(run: Callable[[dict[str, Any]], dict[str, Any]], inputs: Sequence[Path]) -> Any:
     """A row for each image, or for each token that is not padding."""
-    reference, rows = Reference(model, edited=with_float_weights(model)), []
+    rows = []
     for path in inputs:
         feed = dict(np.load(path))
-        [output] = reference.run(feed).values()
+        [output] = run(feed).values()
         rows.append(output[feed["attention_mask"] == 1] if "attention_mask" in feed else output)
     return np.concatenate(rows).astype(np.float64)
 

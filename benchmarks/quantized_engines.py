@@ -1,0 +1,67 @@
+"""What a real model's engines lose and gain in each precision, and whether `auto` keeps the fastest.
+
+    python -m benchmarks.quantized_engines FOLDER/NAME [--budget cosine=0.99] [--precisions P...]
+
+It needs a GPU, and a folder that quantization_models.py wrote. The engines are measured on inputs that the
+farm never saw, and timed by a plain loop that shares no code with `auto`'s timing.
+The exit status is 1 if a job fails, or if `auto` keeps a precision that is over 5% slower than the fastest.
+"""
+
+import argparse
+import statistics
+import timeit
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.quantization import outputs_of, rows_of, scores
+from farm import Engine, Farm
+from farm.host.machine import local_capabilities
+
+_PRECISIONS = ("fp32", "fp16", "bf16", "fp8", "int8", "auto")
+_ROUNDS = 15
+
+
+def milliseconds(engine: Engine, feeds: list[dict[str, np.ndarray]]) -> float:
+    """Of a call, in the median pass over the samples."""
+    passes = timeit.repeat(lambda: [engine.run(feed) for feed in feeds], number=1, repeat=_ROUNDS)
+    return 1e3 * statistics.median(passes) / len(feeds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--budget", default="cosine=0.99")
+    parser.add_argument("--precisions", nargs="+", choices=_PRECISIONS, default=_PRECISIONS)
+    arguments = parser.parse_args()
+    folder, model = arguments.folder, arguments.folder / "model.onnx"
+    farm = Farm(home=folder / "farm")
+    request = {"samples": folder / "samples", "budget": arguments.budget, "pad": "auto", "verify": "require"}
+    request["target"] = f"rtx:sm{local_capabilities(farm.settings).gpus[0].capability}"
+    jobs = {own: farm.submit(model, precision=own, **request) for own in arguments.precisions}
+    unseen = sorted((folder / "unseen").iterdir())
+    expected, feeds = outputs_of(model, unseen), [dict(np.load(p)) for p in (folder / "samples").iterdir()]
+    reports, times = {own: job.wait().report for own, job in jobs.items()}, {}
+    print("| Precision | Verification | Layers | Cosine | Top 1 | Error | ms | Warnings |")
+    for precision, report in reports.items():
+        if report.state != "succeeded":
+            print(f"| {precision} | {report.error} |\n{jobs[precision].logs()}", flush=True)
+            continue
+        with Engine.load(jobs[precision].fetch(folder / precision)) as engine:
+            found = scores(expected, rows_of(engine.run, unseen))
+            times[precision] = milliseconds(engine, feeds)
+        checked = f"{report.verification.level} {report.verification.outcome}"
+        layers = report.quantization.quantized if report.quantization else ""
+        cells = precision, checked, layers, found, f"{times[precision]:.3f}", "; ".join(report.warnings)
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    is_met = times.keys() == reports.keys()
+    if "auto" in times:
+        table = reports["auto"].precisions
+        print(*(" ".join(filter(None, (*own.cells(), own.reason))) for own in table.tried), sep="\n")
+        print(f"auto keeps {table.kept}")
+        is_met &= times.get(table.kept, times["auto"]) < 1.05 * min(times.values())
+    raise SystemExit(not is_met)
+
+
+if __name__ == "__main__":
+    main()
