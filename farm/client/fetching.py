@@ -142,11 +142,13 @@ def fetch_samples(backend: Backend, report: JobReport, folder: Path) -> list[Pat
     """The samples that the job was verified on."""
     spec = backend.asked(report.id).spec
     checked = spec.samples[: len(spec.samples) - spec.spare_samples]
-    paths = {folder / f"{number}.npz": blob for number, blob in enumerate(checked)}
-    for path, blob in paths.items():
-        with on_os_error(f"cannot write to {folder}", "make room, or set TMPDIR"), replacing(path) as partial:
-            backend.copy_out(blob, partial, path.name)
-    return list(paths)
+    return [fetch_file(backend, blob, folder / f"{number}.npz") for number, blob in enumerate(checked)]
+
+
+def fetch_file(backend: Backend, blob: Blob, path: Path) -> Path:
+    with on_os_error(f"cannot write {path}", "make room, or set TMPDIR"), replacing(path) as partial:
+        backend.copy_out(blob, partial, path.name)
+    return path
 
 
 def require_engine(report: JobReport, *, allow_mismatch: bool = False) -> None:

@@ -8,15 +8,13 @@ from tempfile import TemporaryDirectory
 from typing import Self, Unpack
 
 from farm.client.backend import Backend
-from farm.client.fetching import fetch_files, require_engine
+from farm.client.fetching import fetch_file, fetch_files, require_engine
 from farm.client.options import RepeatOptions
-from farm.errors import on_os_error
 from farm.records.command import repeat_line
 from farm.records.manifest import MANIFEST_FILE, Manifest
 from farm.records.reports import JobReport, State
 from farm.records.results import Failure, ProfileTiming
 from farm.records.spec import Blob, BuildSpec
-from farm.store.partial_files import replacing
 
 
 class Job:
@@ -65,9 +63,7 @@ class Job:
 
     def copy_file(self, blob: Blob, path: Path) -> Path:
         """Write one of the files that its spec or its report lists."""
-        with on_os_error(f"cannot write {path}", "make room, or set TMPDIR"), replacing(path) as partial:
-            self._backend.copy_out(blob, partial, path.name)
-        return path
+        return fetch_file(self._backend, blob, path)
 
     def wait(self, timeout: float | None = None) -> Self:
         """Return once the job has ended, well or not. Raises TimeoutError, and leaves it running."""

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from farm.workers.graph.constants import Constants
 from farm.workers.graph.inference import OWN_SIZE, infer_node, merge_shape
 from farm.workers.graph.nodes import (
+    FIRST_STATE,
     attribute,
     input_at,
     made_by,
@@ -22,7 +23,6 @@ from farm.workers.graph.nodes import (
 
 Dimension = int | ir.SymbolicDim | None
 Sizes = list[Dimension]
-_FIRST_STATE = 2
 _DEEPEST = 16
 
 
@@ -81,8 +81,8 @@ class _Completion:
         body: ir.Graph = attribute(node, "body")
         for parameter, dtype in zip(body.inputs, (ir.DataType.INT64, ir.DataType.BOOL), strict=False):
             parameter.type = parameter.type or ir.TensorType(dtype)
-        firsts = node.inputs[_FIRST_STATE:]
-        states = self._settle(node, firsts, body.inputs[_FIRST_STATE:], body.outputs[1:])
+        firsts = node.inputs[FIRST_STATE:]
+        states = self._settle(node, firsts, body.inputs[FIRST_STATE:], body.outputs[1:])
         for result, shape in zip(node.outputs, states, strict=False):
             merge_shape(result, shape)
         for result, piece in list(zip(node.outputs, body.outputs[1:], strict=False))[len(firsts) :]:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+FIRST_STATE = 2  # after the trip count and the condition, among a Loop's inputs and its body's
 REARRANGING = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 ELEMENTWISE = frozenset(
     """

@@ -32,9 +32,8 @@ class Ranked:
 def rank_layers(task: BuildTask, scratch: Path) -> Ranked:
     """Raises `OnnxRuntimeError` if the model does not run."""
     assert task.holdout is not None
-    graph = task.spec.graph.model_copy(update={"io_precision": None})
     floats, switched = scratch / "float.onnx", scratch / "probe.onnx"
-    with opened(replace(task, spec=task.spec.model_copy(update={"graph": graph}))) as context:
+    with opened(replace(task, spec=task.spec.with_graph(io_precision=None))) as context:
         expose_layers(context)
         context.save(floats)
         layers = [layer for layer in find_layers(context) if not layer.obstacle]
@@ -46,7 +45,7 @@ def rank_layers(task: BuildTask, scratch: Path) -> Ranked:
             next(cases.of(task.samples)).feed
         )
         work = shares_of_work(layers, {(n, axis): seen[n].size // seen[n].shape[axis] for n, axis in sources})
-        switches = write_switches(layers, partial(_in_half, HALVES[graph.precision]))
+        switches = write_switches(layers, partial(_in_half, HALVES[task.spec.graph.precision]))
         context.save(switched)
     probe = Probe(
         switched, switches, cases, budgets_by_output(task.holdout.budgets, context.signature, floats)

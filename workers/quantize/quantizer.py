@@ -39,8 +39,7 @@ def quantize_model(task: BuildTask, scratch: Path, destination: Path, original: 
     """Writes `original` too, if the model that the budget goes by is not the task's file as it is."""
     holdout = task.holdout
     assert holdout is not None
-    graph = task.spec.graph.model_copy(update={"io_precision": None})  # the converter sees to that
-    task = replace(task, spec=task.spec.model_copy(update={"graph": graph}))
+    task = replace(task, spec=task.spec.with_graph(io_precision=None))  # the converter sees to that
     with opened(task) as context:
         files = _save(context, original) if context.repairs else ()
         try:

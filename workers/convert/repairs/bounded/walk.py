@@ -17,6 +17,7 @@ from farm.workers.convert.repairs.tensors.data_sizes import SELECTING, Flow, dat
 from farm.workers.convert.rewriting import CannotRepairError
 from farm.workers.convert.sizes import Size, size_along, size_in
 from farm.workers.graph.nodes import (
+    FIRST_STATE,
     attribute,
     input_at,
     is_used,
@@ -29,7 +30,6 @@ from farm.workers.graph.nodes import (
     with_copies,
 )
 
-_FIRST_STATE = 2
 _MOST_TURNS = 4096
 _CHANGES = "the data may change the size of its state between iterations, which TensorRT's loops do not allow"
 _FIXED_SIZE = "keep the state at one size, with a mask for the entries that count"
@@ -59,13 +59,13 @@ def _has_open_stacks(context: Context, node: ir.Node, turns: Count | None) -> bo
     """Whether later layers read a stack whose length the data decides, and that length has a modest bound."""
     if turns is None or turns.is_exact or turns.most is None or (turns.most.known or 0) > _MOST_TURNS:
         return False
-    body, first = attribute(node, "body"), len(node.inputs) - _FIRST_STATE
+    body, first = attribute(node, "body"), len(node.inputs) - FIRST_STATE
     has_ranks = all(piece.shape is not None for piece in body.outputs[1 + first :])
     return has_ranks and _is_stacked_for_layers(context, node) and runs_to_its_count(context, node)
 
 
 def _is_stacked_for_layers(context: Context, node: ir.Node) -> bool:
-    stacks = node.outputs[len(node.inputs) - _FIRST_STATE :]
+    stacks = node.outputs[len(node.inputs) - FIRST_STATE :]
     copies = with_copies(stacks)
     is_read = any(reader.op_type != "Identity" for value in copies for reader in value.consumers())
     return is_read or (node.graph is not context.model.graph and any(map(is_used, stacks)))
@@ -166,11 +166,11 @@ class _Walk:
             node.replace_input_with(0, turns.actual.scalar())
             b.insert_before(node)
         turns = turns if _has_open_stacks(self._context, node, turns) else None
-        parameters = body.inputs[_FIRST_STATE:]
-        firsts = [known[value] for value in node.inputs[_FIRST_STATE:]]
+        parameters = body.inputs[FIRST_STATE:]
+        firsts = [known[value] for value in node.inputs[FIRST_STATE:]]
         for index, (first, parameter) in enumerate(zip(firsts, parameters, strict=True)):
             if first.counts:
-                node.replace_input_with(_FIRST_STATE + index, first.value)
+                node.replace_input_with(FIRST_STATE + index, first.value)
                 self._stands_for(parameter, first, body[0])
         self.through(body)
         b.origin = node
@@ -205,7 +205,7 @@ class _Walk:
         b.insert_at_start(body)
         for reader, index in readers:
             reader.replace_input_with(index, held)
-        for index, state in enumerate(body.inputs[_FIRST_STATE:], 1):
+        for index, state in enumerate(body.inputs[FIRST_STATE:], 1):
             self._give(body, index, either(b, counts, body.outputs[index], state))
 
     def _note_counter(self, node: ir.Node, counter: ir.Value) -> Count | None:

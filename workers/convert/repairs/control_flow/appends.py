@@ -7,9 +7,15 @@ import onnx_ir as ir
 from farm.workers.convert.repairs.control_flow.branches import paired_results
 from farm.workers.convert.repairs.control_flow.hoisting import hoist, is_ranked_tensor, selected
 from farm.workers.convert.rewriting import Builder, Context, Replacement, rewrite
-from farm.workers.graph.nodes import attribute, made_by, rank_of, reachable, required_inputs, source_of
-
-_FIRST_STATE = 2
+from farm.workers.graph.nodes import (
+    FIRST_STATE,
+    attribute,
+    made_by,
+    rank_of,
+    reachable,
+    required_inputs,
+    source_of,
+)
 
 
 @dataclass(frozen=True)
@@ -112,7 +118,7 @@ def _is_known(context: Context, append: ir.Node) -> bool:
 def _loop_of(context: Context, append: ir.Node) -> tuple[ir.Node, int] | None:
     state = source_of(required_inputs(append, 1)[0])
     for loop in context.nodes("Loop"):
-        if state in (states := list(attribute(loop, "body").inputs[_FIRST_STATE:])):
+        if state in (states := list(attribute(loop, "body").inputs[FIRST_STATE:])):
             return loop, states.index(state)
     return None
 
@@ -120,7 +126,7 @@ def _loop_of(context: Context, append: ir.Node) -> tuple[ir.Node, int] | None:
 def _joiner_of(context: Context, append: ir.Node) -> ir.Node | None:
     """The ConcatFromSequence that alone reads the sequence, which must start empty."""
     loop, index = _loop_of(context, append) or (None, 0)
-    if loop is None or not made_by(loop.inputs[_FIRST_STATE + index], "SequenceEmpty"):
+    if loop is None or not made_by(loop.inputs[FIRST_STATE + index], "SequenceEmpty"):
         return None
     readers = loop.outputs[index].consumers()
     is_alone = len(readers) == 1 and not loop.outputs[index].is_graph_output()

@@ -51,13 +51,13 @@ def compute_both_branches(context: Context) -> None:
     context.prepare()
     nodes, edits = _troubled(context), context.edits
     conditions = [required_inputs(node, 1)[0] for node in nodes]
-    alone, data = observe(context, conditions, alone=True), Flow(context).data
+    alone, flow = observe(context, conditions, alone=True), Flow(context)
     for node, condition in zip(nodes, conditions, strict=True):
-        _settle(context, node, {bool(held.item()) for held in alone.get(condition, ())}, data)
+        _settle(context, node, {bool(held.item()) for held in alone.get(condition, ())}, flow.data)
     if context.edits != edits:
         return
     before = observe(context, conditions)
-    sized = Flow(context).sized if context.flavour == "rtx" else set()
+    sized = flow.sized if context.flavour == "rtx" else set()
     selective = [_may_meet_nothing(node, sized) for node in nodes]
     hoisted = [hoist(context, node) for node in nodes]
     context.infer()

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from farm.workers.convert.builder import Builder
 from farm.workers.convert.context import Context
 from farm.workers.graph.nodes import (
+    FIRST_STATE,
     attribute,
     input_at,
     is_removed,
@@ -22,7 +23,6 @@ from farm.workers.graph.nodes import (
 _MOST_UNROLLED_NODES = 5000
 # The state keeps its size through these operators on single elements.
 _KEEP_SIZE = ("Identity", "Cast", "Add", "Sub", "Mul", "Div", "Relu", "Tanh")
-_FIRST_STATE = 2  # after the trip count and the condition, among a Loop's inputs and its body's
 
 
 def repair_growing_loops(context: Context) -> None:
@@ -41,7 +41,7 @@ def repair_growing_loops(context: Context) -> None:
         elif not unroll(context, node):
             context.block(
                 node,
-                f"its state {body.inputs[_FIRST_STATE + growing[0]].name} changes shape between "
+                f"its state {body.inputs[FIRST_STATE + growing[0]].name} changes shape between "
                 "iterations, which TensorRT's loops do not allow, and their number is not a small constant",
                 "export the loop's body and loop in the caller, or write into a state of fixed size",
             )
@@ -52,7 +52,7 @@ def unroll(context: Context, node: ir.Node) -> bool:
     count = context.constant(input_at(node, 0))
     if count is None or not runs_to_its_count(context, node):
         return False
-    iterations, states = int(count.item()), list(node.inputs[_FIRST_STATE:])
+    iterations, states = int(count.item()), list(node.inputs[FIRST_STATE:])
     if not 0 < iterations * sum(1 for _ in body.all_nodes()) <= _MOST_UNROLLED_NODES:
         return False
     b = context.builder(node)
@@ -99,15 +99,15 @@ def state_as_scan_output(
     """The Loop again, without one state, and stacking `piece` instead. Returns its results, and the stack."""
     body: ir.Graph = attribute(node, "body")
     inner = b.context.builder(node)
-    dropped = body.inputs[_FIRST_STATE + index]
+    dropped = body.inputs[FIRST_STATE + index]
     kept = [value for value in body.inputs if value is not dropped]
     inputs = [inner.parameter_like(value) for value in kept]
     values: dict[ir.Value, ir.Value | None] = dict(zip(kept, inputs, strict=True))
-    values[dropped] = node.inputs[_FIRST_STATE + index]  # only the dead append still reads it
+    values[dropped] = node.inputs[FIRST_STATE + index]  # only the dead append still reads it
     outputs = _without(inner.copy(body, values), 1 + index)
     new_body = inner.body(inputs, [*outputs, values.get(piece) or piece])
     *results, stack = b.multi(
-        "Loop", len(node.outputs), *_without(node.inputs, _FIRST_STATE + index), body=new_body
+        "Loop", len(node.outputs), *_without(node.inputs, FIRST_STATE + index), body=new_body
     )
     stack.type = piece.type
     stack.shape = None if piece.shape is None else ir.Shape([None, *piece.shape])
@@ -117,7 +117,7 @@ def state_as_scan_output(
 def sole_append(node: ir.Node, index: int, operator: str) -> ir.Node | None:
     """The node that makes the next state from this one, if nothing else in the body reads either."""
     body: ir.Graph = attribute(node, "body")
-    state, result = body.inputs[_FIRST_STATE + index], body.outputs[1 + index]
+    state, result = body.inputs[FIRST_STATE + index], body.outputs[1 + index]
     append = made_by(source_of(result), operator)
     if append is None or len(append.inputs) != 2 or append.inputs[0] is not state:
         return None
@@ -133,14 +133,14 @@ def sole_append(node: ir.Node, index: int, operator: str) -> ir.Node | None:
 
 def _growing_states(context: Context, node: ir.Node) -> list[int]:
     body: ir.Graph = attribute(node, "body")
-    first = node.inputs[_FIRST_STATE:]
+    first = node.inputs[FIRST_STATE:]
     trial = context.builder(node)  # one iteration, written out only for the shapes that it gives
-    second = trial.copy(body, dict(zip(body.inputs[_FIRST_STATE:], first, strict=False)))[1:]
+    second = trial.copy(body, dict(zip(body.inputs[FIRST_STATE:], first, strict=False)))[1:]
     trial.discard()
     return [
         index
         for index, (before, after) in enumerate(zip(first, second, strict=False))
-        if _is_appended_to(body.inputs[_FIRST_STATE + index], body.outputs[1 + index])
+        if _is_appended_to(body.inputs[FIRST_STATE + index], body.outputs[1 + index])
         or any(len({size_of(before, a), size_of(after, a)} - {None}) > 1 for a in range(rank_of(before) or 0))
     ]
 
@@ -167,7 +167,7 @@ def _collect_after_the_loop(context: Context, node: ir.Node, index: int) -> bool
         return False
     b, axis = context.builder(node), attribute(append, "axis") % rank
     results, stack = state_as_scan_output(b, node, index, piece)
-    results[index] = b.Concat(node.inputs[_FIRST_STATE + index], join_stack(b, stack, 0, axis), axis=axis)
+    results[index] = b.Concat(node.inputs[FIRST_STATE + index], join_stack(b, stack, 0, axis), axis=axis)
     b.replace(node, results)
     return True
 

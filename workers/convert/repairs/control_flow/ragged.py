@@ -11,6 +11,7 @@ from farm.workers.convert.repairs.tensors.data_sizes import Flow
 from farm.workers.convert.rewriting import Builder, Context
 from farm.workers.convert.sizes import positions, size_along
 from farm.workers.graph.nodes import (
+    FIRST_STATE,
     attribute,
     made_by,
     rank_of,
@@ -19,7 +20,6 @@ from farm.workers.graph.nodes import (
     source_of,
 )
 
-_FIRST_STATE = 2
 _NAME = "ragged-pieces"
 
 
@@ -69,7 +69,7 @@ def _join_afterwards(context: Context, join: _Join) -> None:
         b.insert_before(node)
         context.builder(join.reader).replace(join.reader, [joined])
     else:
-        results[join.index] = b.Concat(node.inputs[_FIRST_STATE + join.index], joined, axis=join.axis)
+        results[join.index] = b.Concat(node.inputs[FIRST_STATE + join.index], joined, axis=join.axis)
     b.replace(node, results)
     context.record(_NAME, "pieces of different lengths are joined after their Loop", [node])
 
@@ -78,7 +78,7 @@ def _first_join(context: Context) -> _Join | None:
     joins = [
         join
         for node in context.nodes("Loop")
-        for index in range(len(node.inputs) - _FIRST_STATE)
+        for index in range(len(node.inputs) - FIRST_STATE)
         if (join := _join_of(context, node, index))
     ]
     sized = Flow(context).sized if joins else set()
@@ -90,7 +90,7 @@ def _join_of(context: Context, node: ir.Node, index: int) -> _Join | None:
     if append is None and (append := sole_append(node, index, "SequenceInsert")):
         readers = node.outputs[index].consumers()
         reader = readers[0] if len(readers) == 1 else None
-        is_empty = made_by(node.inputs[_FIRST_STATE + index], "SequenceEmpty")
+        is_empty = made_by(node.inputs[FIRST_STATE + index], "SequenceEmpty")
         if not is_empty or not reader or reader.op_type != "ConcatFromSequence":
             return None
         if attribute(reader, "new_axis") or node.outputs[index].is_graph_output():

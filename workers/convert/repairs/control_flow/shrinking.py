@@ -8,6 +8,7 @@ from farm.workers.convert.repairs.control_flow.loops import unroll
 from farm.workers.convert.rewriting import Builder, Context
 from farm.workers.graph.nodes import (
     ELEMENTWISE,
+    FIRST_STATE,
     attribute,
     input_at,
     made_by,
@@ -20,7 +21,6 @@ from farm.workers.graph.nodes import (
     subgraphs_of,
 )
 
-_FIRST_STATE = 2
 _THE_END = 2**31 - 1
 _KEEPING = frozenset({*ELEMENTWISE, "Identity", "Cast", "Clip", "Softmax", "LogSoftmax", "CumSum"})
 _SCALING = ("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max")
@@ -44,7 +44,7 @@ def _first_shrinking(context: Context) -> tuple[ir.Node, dict[int, list[int]]] |
     """A Loop, and by state the axes that shrink."""
     for node in context.nodes("Loop"):
         body = attribute(node, "body")
-        states = zip(node.inputs[_FIRST_STATE:], body.inputs[_FIRST_STATE:], body.outputs[1:], strict=False)
+        states = zip(node.inputs[FIRST_STATE:], body.inputs[FIRST_STATE:], body.outputs[1:], strict=False)
         cut = {
             n: _cut_axes(context, state, later, rank_of(first))
             for n, (first, state, later) in enumerate(states)
@@ -110,14 +110,14 @@ def _cut_by(context: Context, node: ir.Node) -> list[int] | None:
 
 def _with_counts(context: Context, node: ir.Node, cut: dict[int, list[int]]) -> None:
     body, b, inner = attribute(node, "body"), context.builder(node), context.builder(node)
-    firsts = [value for value in node.inputs[_FIRST_STATE:] if value]
+    firsts = [value for value in node.inputs[FIRST_STATE:] if value]
     parameters = [inner.parameter_like(value) for value in body.inputs]
     counts = {index: inner.parameter(INT64, [len(axes)]) for index, axes in cut.items()}
     given = list(parameters)
     for index, axes in cut.items():
-        room = parameters[_FIRST_STATE + index]
+        room = parameters[FIRST_STATE + index]
         room.type, room.shape = firsts[index].type, firsts[index].shape
-        given[_FIRST_STATE + index] = _first_entries(inner, room, counts[index], axes)
+        given[FIRST_STATE + index] = _first_entries(inner, room, counts[index], axes)
     goes_on, *results = inner.inline(body, *given)
     later_counts = [inner.sizes(results[index], axes) for index, axes in cut.items()]
     for index, axes in cut.items():
