@@ -9,7 +9,7 @@ _NUMBERS = """int64 zero = {0}, int64 one = {1}, int64[1] first = {0}, int64[1] 
     int64[1] three = {3}, float none = {0}, bool yes = {1}"""
 
 
-def _branches(then, otherwise, *, before="", condition="flag", constants="", shape="?,?"):
+def branches(then, otherwise, *, before="", condition="flag", constants="", shape="?,?"):
     return f"""(float[n,4] x, bool flag) => (float[{shape}] y) <{_NUMBERS} {constants}> {{ {before}
         y = If({condition}) <then_branch = a () => (float[] p) {{ {then} }},
                              else_branch = b () => (float[] q) {{ {otherwise} }}> }}"""
@@ -75,11 +75,11 @@ _RECURRENT = f", float[2,32,4] w = {_weights(256)}, float[2,32,8] r = {_weights(
 
 FLOW_CASES = {
     "attention-in-an-if": RepairCase(
-        "if-both-branches", _branches(_ATTENDS, "q = Neg(x)"), FLAGGED, (2, 9, 4, 3)
+        "if-both-branches", branches(_ATTENDS, "q = Neg(x)"), FLAGGED, (2, 9, 4, 3)
     ),
     "scatter-before-an-if": RepairCase(
         "if-both-branches",
-        _branches(
+        branches(
             "p = Tanh(written)",
             "q = Neg(written)",
             before="row = Gather(x, first)  new = Abs(row)  written = ScatterND(x, top, new)",
@@ -90,7 +90,7 @@ FLOW_CASES = {
     ),
     "index-that-only-one-branch-may-use": RepairCase(
         "if-both-branches",
-        _branches(
+        branches(
             f"{_ATTENDS.replace('p =', 'all =')}  row = Gather(all, third)  p = Add(x, row)",
             "q = Neg(x)",
             before="size = Shape<end=1>(x)  enough = Greater(size, third)",
@@ -100,13 +100,13 @@ FLOW_CASES = {
     ),
     "branches-of-two-sizes": RepairCase(
         "if-both-branches",
-        _branches("p = Concat<axis=0>(x, x)", "q = Slice(x, first, three, second)"),
+        branches("p = Concat<axis=0>(x, x)", "q = Slice(x, first, three, second)"),
         FLAGGED,
         (2, 9, 4, 3),
     ),
     "loop-that-would-not-end-on-the-other-branch": RepairCase(
         "if-both-branches",
-        _branches(
+        branches(
             """p = Loop(, yes, x) <body = turn (int64 i, bool go, float[?,4] s) => (bool on, float[?,4] t) {
                 t = Add(s, step)  least = ReduceMin<keepdims=0>(t)  on = Less(least, far) }>""",
             "q = Neg(x)",
@@ -118,7 +118,7 @@ FLOW_CASES = {
     ),
     "result-that-both-branches-compute-alike": RepairCase(
         "twin-results",
-        _branches(
+        branches(
             "a = Mul(x, half)  p = Tanh(a)",
             "same = Constant<value_float=0.5>()  b = Mul(x, same)  q = Tanh(b)",
             constants=", float half = {0.5}",
@@ -128,7 +128,7 @@ FLOW_CASES = {
     ),
     "branches-that-differ-in-one-number": RepairCase(
         "if-both-branches",
-        _branches(
+        branches(
             "a = Mul(x, half)  b = LeakyRelu<alpha=0.1>(a)  p = Add(b, half)",
             "c = Mul(x, half)  d = LeakyRelu<alpha=0.9>(c)  q = Add(d, half)",
             constants=", float half = {0.5}",
@@ -200,7 +200,7 @@ FLOW_CASES = {
     ),
     "first-of-a-selection-unless-it-is-empty": RepairCase(
         "if-both-branches",
-        _branches(
+        branches(
             "p = Gather(x, first)",
             "q = Gather(kept, first)",
             before="""sums = ReduceSum<keepdims=0>(x, second)  keep = Greater(sums, high)
@@ -235,7 +235,7 @@ FLOW_CASES = {
     ),
     "chunks-in-a-branch-for-long-inputs": RepairCase(
         "if-both-branches",
-        _branches(
+        branches(
             """late = Add(rows, one)  two = Add(one, one)  turns = Div(late, two)  empty = SequenceEmpty()
             all = Loop(turns, yes, empty) <body = turn (int64 i, bool go, seq(float[?,4]) s)
                 => (bool on, seq(float[?,4]) t) { on = Identity(go)  at = Mul(i, third)  end = Add(at, third)
@@ -343,7 +343,7 @@ FLOW_CASES = {
         ROWS,
     ),
     "plain-if": RepairCase(
-        "if-both-branches", _branches("p = Identity(x)", "q = Sin(x)"), FLAGGED, (2, 9, 4, 3)
+        "if-both-branches", branches("p = Identity(x)", "q = Sin(x)"), FLAGGED, (2, 9, 4, 3)
     ),
     "kept-frames-convolved": _on_kept_frames(
         "c = Conv<pads=[1,1], strides=[2]>(kept, w)  y = ConvTranspose<strides=[2]>(c, w)",
@@ -361,6 +361,18 @@ FLOW_CASES = {
         't = Transpose<perm=[2,0,1]>(kept)  all, y = LSTM<hidden_size=8, direction="bidirectional">(t, w, r)',
         _RECURRENT,
         "2,1,8",
+    ),
+    "kept-frames-normalized-and-pooled": _on_kept_frames(
+        "n = InstanceNormalization(kept, gain, gain)  r = Relu(n)  mean = GlobalAveragePool(r)"
+        "  peak = GlobalMaxPool(kept)  y = Add(mean, peak)",
+        ", float[4] gain = {1, 2, 3, 4}",
+    ),
+    "kept-frames-at-one-length": _on_kept_frames(
+        'y = Resize<mode="linear">(kept, , , sizes)', ", int64[3] sizes = {1, 4, 6}"
+    ),
+    "kept-frames-cropped-and-repeated": _on_kept_frames(
+        'both = Concat<axis=2>(x, kept)  y = Pad<mode="reflect">(both, pads)',
+        ", int64[6] pads = {0, 0, -1, 0, 0, 2}",
     ),
     "pool-of-300-by-300": _pool("AveragePool", 300, 300, strides=(7, 20)),
     "pool-along-one-long-axis": _pool("MaxPool", 350, 1, strides=(100, 1)),

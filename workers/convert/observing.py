@@ -1,7 +1,9 @@
 """What the requested shapes and the samples show of a model's tensors."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import onnx
@@ -20,6 +22,14 @@ from farm.workers.pipeline.task import Conversion
 Shapes = dict[str, tuple[int, ...]]
 _MOST_RUNS = 12
 _SECONDS_A_RUN = 60
+
+
+@dataclass(frozen=True)
+class Run:
+    label: str
+    shapes: Shapes
+    held: dict[ir.Value, Array]  # empty if it failed
+    is_between: bool
 
 
 def requested_shapes(context: Context) -> Iterator[Shapes]:
@@ -55,11 +65,24 @@ def observe(
 
     `alone` runs only what leads to them, so that no case is lost to a later node that fails on it.
     """
+    seen: dict[ir.Value, list[Array]] = {}
+    for run in _runs(context, values, alone, between=[]):
+        for value, array in run.held.items():
+            seen.setdefault(value, []).append(array)
+    return seen
+
+
+def observed_runs(context: Context, values: Sequence[ir.Value], *, alone: bool = False) -> list[Run]:
+    """As `observe`, but case by case, and at some sizes between the extremes too."""
+    return list(_runs(context, values, alone, _between(context)))
+
+
+def _runs(context: Context, values: Sequence[ir.Value], alone: bool, between: list[Profile]) -> Iterator[Run]:
     values = [value for value in values if value.graph is context.model.graph]
     profiles = [*context.task.spec.shapes.profiles, *_extreme_observations(context)]
     is_static = not any(tensor.is_dynamic for tensor in context.signature.inputs)
     if not values or not (profiles or is_static or context.task.samples):
-        return {}
+        return
     conversion = Conversion(signature=context.signature)
     if context.edits:
         context.save(context.scratch / "observed.onnx")
@@ -68,17 +91,17 @@ def observe(
     try:
         reference = Reference(path, also=names, edited=_leading_to(path, names) if alone else None)
     except OnnxRuntimeError:
-        return {}
-    cases = [case for case in make_cases(context.task, conversion, profiles) if not case.too_costly]
-    seen: dict[ir.Value, list[Array]] = {}
-    for case in islice(sorted(cases, key=lambda case: not case.generated), _MOST_RUNS):
-        try:
+        return
+    cases = [case for case in make_cases(context.task, conversion, profiles + between) if not case.too_costly]
+    inner = [case for case in cases if between and (case.profile or 0) >= len(profiles)]
+    outer = sorted(cases[: len(cases) - len(inner)], key=lambda case: not case.generated)
+    for index, case in enumerate([*inner[:_MOST_RUNS], *outer[:_MOST_RUNS]]):
+        held = {}
+        with suppress(OnnxRuntimeError):
             results = reference.run(case.feed, timeout=_SECONDS_A_RUN)
-        except OnnxRuntimeError:
-            continue
-        for value in values:
-            seen.setdefault(value, []).append(results[value.name or ""])
-    return seen
+            held = {value: results[value.name or ""] for value in values}
+        shapes = {name: array.shape for name, array in case.feed.items()}
+        yield Run(case.label, shapes, held, is_between=index < len(inner[:_MOST_RUNS]))
 
 
 def _leading_to(path: Path, names: Sequence[str]) -> onnx.ModelProto:
@@ -101,7 +124,7 @@ def _extreme_observations(context: Context) -> list[Profile]:
             sizes = [seen.shapes[tensor.name][axis] for seen in having]
             extremes |= {id(seen): seen for seen in (having[sizes.index(f(sizes))] for f in (min, max))}
     return [
-        {name: Bounds(kind="shape", min=shape, opt=shape, max=shape) for name, shape in seen.shapes.items()}
+        _exactly(seen.shapes)
         | {
             name: Bounds(kind="values", min=held, opt=held, max=held)
             for name, held in seen.values.items()
@@ -109,3 +132,39 @@ def _extreme_observations(context: Context) -> list[Profile]:
         }
         for seen in extremes.values()
     ]
+
+
+def _between(context: Context) -> list[Profile]:
+    """People ask for round sizes, and what fails on an odd one, or on two that differ, lies between."""
+    request = context.task.spec.shapes
+    boxes = [
+        [
+            {n: getattr(own, end) for n, own in profile.items() if own.kind == "shape"}
+            for end in ("min", "max")
+        ]
+        for profile in request.profiles
+    ] or [[seen.shapes for seen in request.observations]]
+    found: list[Shapes] = []
+    for box in boxes:
+        names = {
+            t.name: [
+                size if isinstance(size, str) else (t.name, axis) for axis, size in enumerate(t.shape or ())
+            ]
+            for t in context.signature.inputs
+            if t.is_dynamic and box and all(len(seen.get(t.name, ())) == len(t.shape or ()) for seen in box)
+        }
+        sizes: dict[object, set[int]] = {}
+        for seen, name in product(box, names):
+            for dimension, size in zip(names[name], seen[name], strict=True):
+                sizes.setdefault(dimension, set()).add(size)
+        if not (varying := [dimension for dimension, own in sizes.items() if len(own) > 1]):
+            continue
+        second, third = ({d: min(min(own) + step, max(own)) for d, own in sizes.items()} for step in (1, 2))
+        points = [second, third, {d: max(max(own) - 1, min(own)) for d, own in sizes.items()}]
+        points += [third | {dimension: second[dimension]} for dimension in varying]
+        found += [{name: tuple(point[d] for d in own) for name, own in names.items()} for point in points]
+    return [_exactly(shapes) for index, shapes in enumerate(found) if shapes not in found[:index]]
+
+
+def _exactly(shapes: Shapes) -> dict[str, Bounds]:
+    return {name: Bounds(kind="shape", min=shape, opt=shape, max=shape) for name, shape in shapes.items()}

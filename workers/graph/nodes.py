@@ -66,6 +66,11 @@ def rank_of(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 
 
+def is_ranked_tensor(value: ir.Value) -> bool:
+    """A sequence may have a shape too: that of its tensors."""
+    return rank_of(value) is not None and not isinstance(value.type, ir.SequenceType | ir.OptionalType)
+
+
 def size_of(value: ir.Value | None, axis: int) -> int | None:
     """The size along one axis, if it is static."""
     if value is None or value.shape is None or not -len(value.shape) <= axis < len(value.shape):

@@ -8,7 +8,7 @@ from farm.workers.graph.reference import Reference
 from farm.workers.job import run_pipeline
 from tests.support.flow_cases import FLOW_CASES, decoder
 from tests.support.generated import write_generated
-from tests.support.repairs import assert_same, build, repair_names, text_task
+from tests.support.repairs import assert_same, repair_names, text_task
 
 
 @pytest.mark.parametrize("name", FLOW_CASES)
@@ -87,14 +87,3 @@ def test_generated_model_builds_and_matches(tmp_path, seed):
 def test_a_seed_always_gives_one_model(tmp_path):
     one, two = (write_generated(3, tmp_path / name) / "model.onnx" for name in "ab")
     assert one.read_bytes() == two.read_bytes()
-
-
-def test_branches_that_cannot_both_run_are_named(tmp_path):
-    graph = """(float[n] x) => (float[?] y) <int64[1] four = {4}, int64[2] square = {2,2},
-        int64[1] flat = {-1}> {
-        size = Shape(x)  fits = Equal(size, four)
-        [choose] y = If(fits) <then_branch = a () => (float[?] p) {
-                m = Reshape(x, square)  s = Softmax(m)  w = MatMul(s, m)  p = Reshape(w, flat) },
-            else_branch = b () => (float[?] q) { q = Neg(x) }> }"""
-    with pytest.raises(BlockedError, match=r"If node choose: .* cannot both be computed"):
-        build(text_task(tmp_path, graph, [{"x": np.ones(size, "f")} for size in (3, 4, 5)]))

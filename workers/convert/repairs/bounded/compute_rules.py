@@ -1,7 +1,10 @@
 """Operators that compute. What does not count is made neutral before anything sums or compares across it."""
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
+from farm.workers.convert.builder import Builder
 from farm.workers.convert.idioms import extremes
 from farm.workers.convert.repairs.bounded.counts import Count, total
 from farm.workers.convert.repairs.bounded.knowledge import Knowledge
@@ -57,14 +60,19 @@ def reduction(k: Knowledge, node: ir.Node) -> Result:
     axes, dtype = [axis % x.rank for axis in given or range(x.rank)], known_type(x.value)
     lowest, highest = (0, 1) if dtype == ir.DataType.BOOL else extremes(dtype)
     neutral = {"Max": lowest, "LogSumExp": lowest, "Min": highest, "Prod": 1}
-    value = filled(b, x, neutral.get(operator.removeprefix("Reduce").removeprefix("Arg"), 0), axes)
     if operator == "ReduceMean" and x.counts.keys() & axes:
-        terms = total(b, (x.count(b, axis) for axis in axes)).actual.at_least(1).scalar(dtype)
-        value = b.Div(b.ReduceSum(value, axes, keepdims=attribute(node, "keepdims")), terms)
+        value = mean_of(b, x, axes, attribute(node, "keepdims"))
     else:
+        value = filled(b, x, neutral.get(operator.removeprefix("Reduce").removeprefix("Arg"), 0), axes)
         value = b.again(node, value, *node.inputs[1:])[0]
     kept = [None if axis in axes else axis for axis in range(x.rank)]
     return x.moved(value, kept if attribute(node, "keepdims", 1) else [a for a in kept if a is not None])
+
+
+def mean_of(b: Builder, x: Padded, axes: Sequence[int], keepdims: int | None = None) -> ir.Value:
+    sums = b.ReduceSum(filled(b, x, 0, axes), list(axes), keepdims=keepdims)
+    terms = total(b, (x.count(b, axis) for axis in axes)).actual.at_least(1)
+    return b.Div(sums, terms.scalar(known_type(x.value)))
 
 
 @rule("Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "CumSum")

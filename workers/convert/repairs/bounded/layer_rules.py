@@ -2,25 +2,47 @@
 
 import onnx_ir as ir
 
-from farm.workers.convert.idioms import INT32, extremes
-from farm.workers.convert.repairs.bounded.compute_rules import on_other_input, with_counts
+from farm.workers.convert.idioms import FLOAT, INT32, extremes, widened
+from farm.workers.convert.repairs.bounded.compute_rules import mean_of, on_other_input, with_counts
 from farm.workers.convert.repairs.bounded.counts import Count, number
 from farm.workers.convert.repairs.bounded.knowledge import Knowledge
-from farm.workers.convert.repairs.bounded.padded import Padded, aligned, filled, taken
+from farm.workers.convert.repairs.bounded.padded import Padded, aligned, filled, taken, with_shape
 from farm.workers.convert.repairs.bounded.rules import Result, as_size, rule
-from farm.workers.convert.sizes import expand, known_type, positions, sizes_of
-from farm.workers.graph.nodes import attribute, input_at, is_used, static_shape
+from farm.workers.convert.repairs.operators.resize import Stretch, resampled
+from farm.workers.convert.sizes import expand, known_type, positions, sizes_of, with_trailing
+from farm.workers.graph.nodes import attribute, input_at, is_used, required_inputs, size_of, static_shape
 
 _LENGTHS, _STATES = 4, (5, 6)  # among the inputs of a recurrent layer
 
 
-@rule(
-    *("DepthToSpace", "SpaceToDepth", "GlobalAveragePool", "GlobalMaxPool"),
-    *("GroupNormalization", "InstanceNormalization", "LRN"),
-)
+@rule("DepthToSpace", "SpaceToDepth", "GroupNormalization", "LRN")
 def by_image(k: Knowledge, node: ir.Node) -> Result:
     x = k[node.inputs[0]]
     return _like(k, node, x.value, x, dict(x.counts)) if x.counts.keys() == {0} else None
+
+
+@rule("GlobalAveragePool", "GlobalMaxPool")
+def pool_globally(k: Knowledge, node: ir.Node) -> Result:
+    b, x = k.b, k[node.inputs[0]]
+    axes = range(2, x.rank)
+    if node.op_type == "GlobalMaxPool":
+        value = b.ReduceMax(filled(b, x, extremes(known_type(x.value))[0], axes), list(axes))
+    else:
+        value = mean_of(b, x, axes)
+    return x.moved(value, [0, 1])
+
+
+@rule("InstanceNormalization")
+def normalize_instances(k: Knowledge, node: ir.Node) -> Result:
+    b, x = k.b, k[node.inputs[0]]
+    if x.counts.keys() == {0} or 1 in x.counts:
+        return by_image(k, node)
+    axes, wide = range(2, x.rank), x.holding(widened(b, x.value))
+    centred = b.Sub(wide.value, mean_of(b, wide, axes))
+    variance = mean_of(b, x.holding(b.Mul(centred, centred)), axes)
+    y = b.Div(centred, b.Sqrt(b.Add(variance, attribute(node, "epsilon", 1e-5))))
+    scale, shift = (with_trailing(b, value, x.rank - 2) for value in required_inputs(node, 3)[1:])
+    return with_counts(b.Add(b.Mul(b.cast(y, x.value.dtype), scale), shift), x.rank, dict(x.counts))
 
 
 @rule("Conv", "ConvTranspose", "MaxPool", "AveragePool")
@@ -63,9 +85,13 @@ def _counts_after(k: Knowledge, node: ir.Node, x: Padded, along: list[int]) -> d
 
 @rule("Resize")
 def resize(k: Knowledge, node: ir.Node) -> Result:
-    """By a whole factor, where a pixel's place does not depend on the size."""
+    """To given sizes, or by a whole factor, where a pixel's place does not depend on the size."""
     b, x, scales = k.b, k[node.inputs[0]], k.b.context.constant(input_at(node, 2))
-    if scales is None or scales.size != x.rank or "axes" in node.attributes:
+    if "axes" in node.attributes:
+        return None
+    if size_of(input_at(node, 3), 0) == x.rank:
+        return _resize_to_sizes(k, node, x)
+    if scales is None or scales.size != x.rank:
         return None
     counts, mode = dict(x.counts), attribute(node, "coordinate_transformation_mode", "half_pixel")
     for axis, count in x.counts.items():
@@ -78,6 +104,20 @@ def resize(k: Knowledge, node: ir.Node) -> Result:
             x = taken(b, x, axis, b.Min(positions(count.room), (count.actual - 1).scalar()), count)
         counts[axis] = count * number(b, int(factor))
     return _like(k, node, x.value, x, counts)
+
+
+def _resize_to_sizes(k: Knowledge, node: ir.Node, x: Padded) -> Result:
+    b, shape, stretches = k.b, k.entries(node.inputs[3]), []
+    if attribute(node, "antialias") or attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
+        return None
+    for axis, (old, new) in enumerate(zip(x.shape(b), shape, strict=True)):
+        if not (new.equals(old) or new.is_exact):
+            return None
+        scale = b.Div(new.actual.scalar(FLOAT), old.actual.at_least(1).scalar(FLOAT))
+        stretches.append(
+            Stretch(axis, axis, old.actual, new.actual, b.constant(1.0) if new.equals(old) else scale)
+        )
+    return with_shape(resampled(b, node, x.value, stretches), shape)
 
 
 @rule("RNN", "GRU", "LSTM")

@@ -251,7 +251,9 @@ def pad(k: Knowledge, node: ir.Node) -> Result:
         count = as_size(k, size + before + after)
         places = b.Sub(positions(count.room), before.actual.scalar())
         if mode != "constant":
-            x = taken(b, x, axis, _folded_back(b, mode, places, size.actual), count)
+            cut = [(number(b, 0) - side).actual.at_least(0) for side in (before, after)]  # which comes first
+            left = _folded_back(b, mode, b.Sub(places, cut[0].scalar()), size.actual - cut[0] - cut[1])
+            x = taken(b, x, axis, b.Add(left, cut[0].scalar()), count)
             continue
         is_kept = b.And(b.Greater(places, -1), b.Less(places, size.actual.scalar()))
         x = taken(b, x, axis, places, count)

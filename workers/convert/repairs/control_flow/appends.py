@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from farm.workers.convert.repairs.control_flow.branches import paired_results
-from farm.workers.convert.repairs.control_flow.hoisting import hoist, is_ranked_tensor, selected
+from farm.workers.convert.repairs.control_flow.hoisting import hoist, selected
 from farm.workers.convert.rewriting import Builder, Context, Replacement, rewrite
 from farm.workers.graph.nodes import (
     FIRST_STATE,
     attribute,
+    is_ranked_tensor,
     made_by,
     rank_of,
     reachable,

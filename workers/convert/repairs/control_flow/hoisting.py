@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from farm.workers.convert.idioms import either
-from farm.workers.convert.observing import observe
+from farm.workers.convert.observing import observe, observed_runs
 from farm.workers.convert.repairs.control_flow.branches import (
     paired_results,
     ranks_differ,
@@ -15,10 +15,12 @@ from farm.workers.convert.repairs.control_flow.branches import (
     take_branch,
 )
 from farm.workers.convert.repairs.control_flow.guards import guarded_inputs
+from farm.workers.convert.repairs.control_flow.stand_ins import Branch, keep_running
 from farm.workers.convert.repairs.tensors.data_sizes import Flow
 from farm.workers.convert.rewriting import Builder, Context
 from farm.workers.graph.nodes import (
     attribute,
+    is_ranked_tensor,
     made_by,
     rank_of,
     remove_nodes,
@@ -39,7 +41,12 @@ _UNNAMED = ir.SymbolicDim(None)
 @dataclass(frozen=True)
 class Hoisted:
     node: ir.Node
-    pairs: list[tuple[ir.Value, ir.Value]]
+    branches: list[Branch]
+
+    @property
+    def pairs(self) -> list[tuple[ir.Value, ir.Value]]:
+        then, other = self.branches
+        return list(zip(then.results, other.results, strict=True))
 
 
 def compute_both_branches(context: Context) -> None:
@@ -56,18 +63,22 @@ def compute_both_branches(context: Context) -> None:
         _settle(context, node, {bool(held.item()) for held in alone.get(condition, ())}, flow.data)
     if context.edits != edits:
         return
-    before = observe(context, conditions)
+    valid = {run.label for run in observed_runs(context, conditions) if run.held}
     sized = flow.sized if context.flavour == "rtx" else set()
     selective = [_may_meet_nothing(node, sized) for node in nodes]
     hoisted = [hoist(context, node) for node in nodes]
     context.infer()
-    seen = observe(context, conditions)
-    lost = [len(before.get(condition, ())) - len(seen.get(condition, ())) for condition in conditions]
-    for found, runs, is_about_selections in zip(hoisted, lost, selective, strict=True):
-        if runs > 0 and not is_about_selections:
-            _block(context, found.node)
-        else:
+    after = observed_runs(context, conditions)
+    all_run = len(after) >= len(valid) and all(run.held for run in after)
+    fit = [
+        all_run or is_selective or all(keep_running(context, found.node, b, valid) for b in found.branches)
+        for found, is_selective in zip(hoisted, selective, strict=True)
+    ]
+    for found, can_both_run in zip(hoisted, fit, strict=True):
+        if can_both_run:
             _select(context, found)
+        else:
+            _block(context, found.node)
 
 
 def _may_meet_nothing(node: ir.Node, sized: set[ir.Value]) -> bool:
@@ -90,11 +101,6 @@ def _troubled(context: Context) -> list[ir.Node]:
             found.append(node)
             inside.update(with_bodies(node))
     return found
-
-
-def is_ranked_tensor(value: ir.Value) -> bool:
-    """A sequence may have a shape too: that of its tensors."""
-    return rank_of(value) is not None and not isinstance(value.type, ir.SequenceType | ir.OptionalType)
 
 
 def _is_troubled(context: Context, node: ir.Node) -> bool:
@@ -131,19 +137,20 @@ def _is_the_same_throughout(context: Context, condition: ir.Value) -> bool:
 def hoist(context: Context, node: ir.Node) -> Hoisted:
     b = context.builder(node)
     is_taken = b.Reshape(required_inputs(node, 1)[0], b.vector())
-    sides, copies = [], []
-    for side, runs in (("then", is_taken), ("else", b.Not(is_taken))):
+    found, flags = Hoisted(node, []), (is_taken, b.Not(is_taken))
+    for side in ("then", "else"):
         start = len(b.nodes)
-        sides.append(b.inline(attribute(node, f"{side}_branch")))
-        copies += [(inner, runs) for copy in b.nodes[start:] for inner in with_bodies(copy)]
+        results = b.inline(attribute(node, f"{side}_branch"))
+        found.branches.append(Branch(side == "then", b.nodes[start:], results))
     b.insert_before(node)
     data = Flow(context).data
-    for copy, runs in copies:
-        guard = context.builder(copy)
-        for index, value in guarded_inputs(guard, copy, runs, data).items():
-            copy.replace_input_with(index, value)
-        guard.insert_before(copy)
-    found = Hoisted(node, list(zip(*sides, strict=True)))
+    for branch, runs in zip(found.branches, flags, strict=True):
+        for copy in branch.readers():
+            guard = context.builder(copy)
+            for index, value in guarded_inputs(guard, copy, runs, data).items():
+                copy.replace_input_with(index, value)
+            branch.nodes.extend(guard.nodes)
+            guard.insert_before(copy)
     _hold(context, found)
     return found
 
@@ -203,5 +210,5 @@ def _block(context: Context, node: ir.Node) -> None:
         node,
         "TensorRT cannot build what its branches hold inside an If, and they cannot both be computed, since "
         "each runs only at some of the given shapes",
-        "submit the shapes of each branch as a job of their own",
+        "submit each branch as a job of its own: with its shapes, or with --freeze if an input decides",
     )

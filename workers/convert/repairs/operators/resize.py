@@ -23,7 +23,7 @@ _CROP = "tf_crop_and_resize"
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class Stretch:
     """What happens to one axis."""
 
     axis: int
@@ -41,7 +41,6 @@ class _Stretch:
 )
 def resize_by_gather(node: ir.Node, b: Builder) -> ir.Value | None:
     (given,), scales = required_inputs(node, 1), input_at(node, 2)
-    mapping = attribute(node, "coordinate_transformation_mode", "half_pixel")
     if not _needs_gathers(node):
         return None
     if scales is not None and scales.is_graph_input() and size_of(scales, 0) != 0:
@@ -49,14 +48,17 @@ def resize_by_gather(node: ir.Node, b: Builder) -> ir.Value | None:
             f"the floating-point input {scales.name} decides a shape, which only integers can do",
             f"fix it with --freeze {scales.name}=VALUE, or export the model with `sizes` instead",
         )
-    sizes, dtype = sizes_of(b, given), known_type(given)
-    stretches = _stretches(b, node, sizes)
+    return resampled(b, node, given, _stretches(b, node, sizes_of(b, given)))
+
+
+def resampled(b: Builder, node: ir.Node, given: ir.Value, stretches: list[Stretch]) -> ir.Value:
+    mapping, dtype = attribute(node, "coordinate_transformation_mode", "half_pixel"), known_type(given)
     is_nearest = attribute(node, "mode", "nearest") == "nearest"
     x, outside = given if is_nearest else b.cast(given, FLOAT), []
     for stretch in reversed(stretches):
         if mapping != _CROP and _is_unchanged(b.context, node, stretch):
             continue
-        centres, trailing = _centres(b, node, stretch, len(stretches)), len(sizes) - 1 - stretch.axis
+        centres, trailing = _centres(b, node, stretch, len(stretches)), known_rank(given) - 1 - stretch.axis
         if is_nearest:
             x = b.Gather(
                 x, clamp(b, b.cast(_nearest(b, node, centres), INT64), stretch.old), axis=stretch.axis
@@ -95,7 +97,7 @@ def _needs_gathers(node: ir.Node) -> bool:
     )
 
 
-def _stretches(b: Builder, node: ir.Node, old: list[Size]) -> list[_Stretch]:
+def _stretches(b: Builder, node: ir.Node, old: list[Size]) -> list[Stretch]:
     axes = [axis % len(old) for axis in attribute(node, "axes") or range(len(old))]
     asked, policy = input_at(node, 3), attribute(node, "keep_aspect_ratio_policy", "stretch")
     if asked is None or size_of(asked, 0) == 0:
@@ -107,14 +109,14 @@ def _stretches(b: Builder, node: ir.Node, old: list[Size]) -> list[_Stretch]:
         if policy != "stretch":
             scales = [b.op("Min" if policy == "not_larger" else "Max", *scales)] * len(axes)
             new = [_whole(b, b.Add(b.Mul(old[axis].scalar(FLOAT), scales[0]), 0.5)) for axis in axes]
-    return [_Stretch(axis, entry, old[axis], new[entry], scales[entry]) for entry, axis in enumerate(axes)]
+    return [Stretch(axis, entry, old[axis], new[entry], scales[entry]) for entry, axis in enumerate(axes)]
 
 
 def _whole(b: Builder, number: ir.Value) -> Size:
     return size_in(b, b.cast(b.Floor(number), INT64))
 
 
-def _is_unchanged(context: Context, node: ir.Node, stretch: _Stretch) -> bool:
+def _is_unchanged(context: Context, node: ir.Node, stretch: Stretch) -> bool:
     scale = context.constant(stretch.scale)
     if scale is not None:
         return bool(scale == 1)
@@ -124,7 +126,7 @@ def _is_unchanged(context: Context, node: ir.Node, stretch: _Stretch) -> bool:
     return is_named and result is not None and result[stretch.axis] == size
 
 
-def _centres(b: Builder, node: ir.Node, stretch: _Stretch, entries: int) -> ir.Value:
+def _centres(b: Builder, node: ir.Node, stretch: Stretch, entries: int) -> ir.Value:
     """Where in the input each output pixel lies."""
     mapping = attribute(node, "coordinate_transformation_mode", "half_pixel")
     pixels, scale = positions(stretch.new, dtype=FLOAT), stretch.scale
@@ -158,7 +160,7 @@ def _nearest(b: Builder, node: ir.Node, centres: ir.Value) -> ir.Value:
     )
 
 
-def _filter(b: Builder, node: ir.Node, stretch: _Stretch, centres: ir.Value) -> tuple[ir.Value, ir.Value]:
+def _filter(b: Builder, node: ir.Node, stretch: Stretch, centres: ir.Value) -> tuple[ir.Value, ir.Value]:
     """The input pixels under each output pixel's filter, and their weights, as [pixels, taps]."""
     is_cubic = attribute(node, "mode") == "cubic"
     narrowing = b.Min(stretch.scale, 1) if attribute(node, "antialias") else b.constant(1.0)
