@@ -208,6 +208,30 @@ CUSTOM_CASES = {
         _to_fp4,
         opset=21,
     ),
+    "aten-sum-in-floats-and-triangle-by-size": CustomCase(
+        """(int64[n,4] ids) => (float[n,4] y) <int64 axis = {1}, int64 as_float = {6}, int64 two = {2}> {
+            s = ATen<operator="cumsum">(ids, axis, as_float)  k = CastLike(two, s)  half = Div(s, k)
+            size = Size(ids)  rest = Div(size, two)  y = ATen<operator="tril">(half, rest) }""",
+        {"ids": ("n", 4)},
+        lambda ids: [np.tril(ids.cumsum(1) / 2, ids.size // 2)],
+    ),
+    "settings-written-as-lists": CustomCase(
+        """(float[n,4,6] x) => (float[n,4,6] y) {
+            y = GroupNormalizationPlugin<num_groups=[2], eps=[1e-5]>(x) }""",
+        {"x": ("n", 4, 6)},
+        lambda x: [_normalized(x.reshape(-1, 2, 12), 2).reshape(x.shape)],
+    ),
+    "batch-norm-of-mxnet": CustomCase(
+        """(float[n,2,3] x) => (float[n,2,3] y) <float[2] k = {1, 4}, float[2,3] m = {1, 4, 1, 4, 4, 9}> {
+            t = BatchNormalization<spatial=0, epsilon=0.0>(x, k, k, k, k)
+            y = BatchNormalization<spatial=0, epsilon=0.0>(t, m, m, m, m) }""",
+        {"x": ("n", 2, 3)},
+        lambda x: [
+            ((x - [[1], [4]]) * [[1], [2]] + [[1], [4]] - (m := np.array([[1, 4, 1], [4, 4, 9]]))) * m**0.5
+            + m
+        ],
+        opset=7,
+    ),
     "opset-6-with-a-dynamic-batch": CustomCase(
         """(float[n,3,4] x, float[3] k) => (float[n,3,4] y) {
             s = Mul<broadcast=1, axis=1>(x, k)  p = PRelu(s, k)  y = Add<broadcast=1>(p, x) }""",

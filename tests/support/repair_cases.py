@@ -58,6 +58,13 @@ def _loop(signature, constants, start, body, after=""):
 
 
 CASES = {
+    "deconvolution-strided-and-dilated": RepairCase(
+        "dilated-kernel",
+        """(float[n,1,5,4] x) => (float[n,1,?,?] y) <float[1,1,3,2] w = {1, -2, 3, 0.5, 2, -1}> {
+            y = ConvTranspose<strides=[3,1], dilations=[2,3], pads=[0,1,2,0],
+                output_padding=[1,0]>(x, w) }""",
+        {"x": ("float32", "n", 1, 5, 4)},
+    ),
     "uint8-arithmetic": _arithmetic("uint8", "int32"),
     "int8-arithmetic": _arithmetic("int8", "int32"),
     "uint16-arithmetic": _arithmetic("uint16", "int32"),

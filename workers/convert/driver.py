@@ -21,6 +21,7 @@ from farm.workers.convert.repairs.control_flow import (
     shrinking,
 )
 from farm.workers.convert.repairs.kernels import (
+    dilations,
     joins,
     late_activations,
     one_dimensional,
@@ -32,6 +33,7 @@ from farm.workers.convert.repairs.operators import (
     functions,
     masks,
     nonzero,
+    old_opsets,
     suppression,
     varying_kernel,
 )
@@ -61,6 +63,7 @@ _FIRST: Sequence[Pass] = (
     names.name_open_dimensions,
     names.separate_outputs_from_inputs,
     loop_ends.shield_loop_conditions,
+    old_opsets.round_as_onnxruntime,
 )
 # A tier runs only when those above it have nothing left to do: the more exact repair gets the first try.
 _TIERS: Sequence[Sequence[Pass]] = (
@@ -99,6 +102,7 @@ _TIERS: Sequence[Sequence[Pass]] = (
         low_rank.raise_factors,
         low_rank.raise_normalized,
         nonzero.compact_positions,
+        dilations.spread_kernels,
         one_dimensional.convolve_in_two_dimensions,
         one_dimensional.pool_in_two_dimensions,
         one_dimensional.resize_in_two_dimensions,

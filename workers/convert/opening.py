@@ -21,5 +21,6 @@ def opened(task: BuildTask, *, keep_native: bool = False) -> Iterator[Context]:
         inputs.open_zero_sizes(context)
         apply_options(context)
         old_opsets.leave_old_opset(context)
+        old_opsets.drop_spatial(context)
         custom.define_custom_nodes(context, keep_native=keep_native)
         yield context

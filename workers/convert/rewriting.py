@@ -139,6 +139,6 @@ def replace_node(context: Context, node: ir.Node, function: NodeRewrite) -> bool
     results = [result] if isinstance(result, ir.Value) else list(result)
     results += [None] * (len(node.outputs) - len(results))
     if any(new is None and is_used(old) for old, new in zip(node.outputs, results, strict=False)):
-        raise ValueError(f"{function.__name__} gave no value for an output of {node.name} that is used")
+        raise ValueError(f"a repair gave no value for an output of {node.name} that is used")
     builder.replace(node, results)
     return True

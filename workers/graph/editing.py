@@ -34,7 +34,8 @@ class EditedModel:
         ends = (*proto.graph.input, *proto.graph.output)
         self._maps = {value.name: copy(value.type) for value in ends if is_map(value.type)}
         self.model = load_graph(proto, path, inputs)
-        if self.model.opset_imports.setdefault("", opset) < opset:
+        self.is_upgraded = self.model.opset_imports.setdefault("", opset) < opset
+        if self.is_upgraded:
             try:
                 self.model = upgraded(self.model, opset)
             except RuntimeError as error:

@@ -39,7 +39,11 @@ class Comparison:
         self._failures: list[str] = []
 
     def draws(self, case: Case, exact: Arrays | None = None) -> Draws | None:
-        return Draws(self._noise, case.feed, dict(exact or {})) if self._noise else None
+        draws = Draws(self._noise, case.feed, dict(exact or {})) if self._noise else None
+        if draws and draws.has_another_meaning():
+            self.note("the tolerances are fixed ones, since raising the model's opset changes its results")
+            return None
+        return draws
 
     def add(
         self,

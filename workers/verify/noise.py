@@ -24,6 +24,7 @@ Arrays = dict[str, Array]
 _SECONDS = 60  # after which a case gets no further draws than the first two
 _MOST_DRAWS = ((1 << 17, 16), (1 << 24, 8))  # by the number of elements, since all draws are kept
 _LEAST_DRAWS = 3
+_OTHER_MEANING = 0.01  # of a tensor's peak, between two runs that round nothing
 
 
 class NoiseModel:
@@ -41,6 +42,7 @@ class NoiseModel:
         self._rounding = Rounding(edited, arithmetic, sites)
         expose(edited)
         self._reference = edited.open()
+        self.is_upgraded = edited.is_upgraded
 
     @property
     def precision(self) -> str:
@@ -96,6 +98,20 @@ class Draws:
                 return
             if found := [arrays[name] for strength in strengths if (arrays := self.draw(number, strength))]:
                 yield found
+
+    def has_another_meaning(self) -> bool:
+        """What ONNX's version converter changes in an old model is no noise, and must excuse nothing."""
+        unrounded = (self.model.is_upgraded and self._exact and self.draw(0, 0.0)) or {}
+        return any(
+            _differs(array, unrounded[name]) for name, array in self._exact.items() if name in unrounded
+        )
+
+
+def _differs(exact: Array, unrounded: Array) -> bool:
+    if not isinstance(exact, np.ndarray) or exact.dtype.kind != "f" or exact.shape != unrounded.shape:
+        return False
+    limit = _OTHER_MEANING * float(np.abs(exact[np.isfinite(exact)]).max(initial=0))
+    return not np.allclose(exact, unrounded, 0, limit, equal_nan=True)
 
 
 def scores_name(ranking: Ranking) -> str:

@@ -5,12 +5,13 @@ import pytest
 from farm.workers.convert import BlockedError, convert
 from farm.workers.graph.reference import Reference
 from tests.support.custom_cases import CUSTOM_CASES, fp4_weights_task
-from tests.support.repairs import text_task
+from tests.support.head_cases import HEAD_CASES
+from tests.support.repairs import build, text_task
 
 
-@pytest.mark.parametrize("name", CUSTOM_CASES)
+@pytest.mark.parametrize("name", CUSTOM_CASES | HEAD_CASES)
 def test_the_reference_and_the_converted_graph_give_what_the_node_means(tmp_path, name):
-    case = CUSTOM_CASES[name]
+    case = (CUSTOM_CASES | HEAD_CASES)[name]
     task = case.task(tmp_path)
     conversion = convert(task)
     for path in {conversion.reference_path(task), conversion.model_path(task)}:
@@ -36,3 +37,15 @@ def test_an_aten_operator_without_a_definition_is_named(tmp_path):
     with pytest.raises(BlockedError, match="ATen node odd: it is PyTorch's own digamma") as raised:
         convert(task)
     assert "--fallback" not in raised.value.hint
+
+
+@pytest.mark.parametrize("name", HEAD_CASES)
+def test_the_builder_takes_a_heads_plugin(tmp_path, name):
+    conversion, _ = build(HEAD_CASES[name].task(tmp_path))
+    assert conversion.repairs[0].name == "custom-node"
+
+
+def test_a_plugins_node_with_other_attributes_is_named(tmp_path):
+    graph = '(float[1,4,6] x) => (float[1,4,6] y) { [odd] y = GroupNormalizationPlugin<num_groups="two">(x) }'
+    with pytest.raises(BlockedError, match="node odd: its inputs or attributes are not those"):
+        convert(text_task(tmp_path, graph))

@@ -4,7 +4,7 @@ The reference always gets the definitions, since onnxruntime knows none of these
 where the target has no plugin or layer of its own.
 """
 
-from farm.workers.convert.repairs.custom import aten, detection, layers, quantizers  # noqa: F401
+from farm.workers.convert.repairs.custom import aten, detection, heads, layers, quantizers, retired  # noqa: F401
 from farm.workers.convert.repairs.custom.definitions import define_custom_nodes, has_definition
 
 __all__ = ["define_custom_nodes", "has_definition"]

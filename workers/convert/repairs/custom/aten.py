@@ -5,13 +5,19 @@ from typing import Any
 
 import onnx_ir as ir
 
-from farm.workers.convert.idioms import INT64
+from farm.workers.convert.idioms import INT64, widened
 from farm.workers.convert.repairs.custom.definitions import defines
 from farm.workers.convert.repairs.custom.layers import FIRST_WITH_VOLUMES, normalize_groups, sample_grid
 from farm.workers.convert.repairs.operators.inverse import inverse_of
 from farm.workers.convert.rewriting import Builder, CannotRepairError, Replacement
-from farm.workers.convert.sizes import expand, known_rank, known_type, positions, size_along
+from farm.workers.convert.sizes import known_rank, known_type, positions, reshape, size_along
 from farm.workers.graph.nodes import attribute, input_at, is_used, made_by, required_inputs
+
+# By PyTorch's own numbers.
+_SCALAR_TYPES = {
+    number: ir.DataType[name]
+    for number, name in enumerate(("UINT8", "INT8", "INT16", "INT32", "INT64", "FLOAT16", "FLOAT", "DOUBLE"))
+}
 
 
 class _Call:
@@ -101,13 +107,19 @@ def _roll(call: _Call, b: Builder) -> ir.Value:
     return x
 
 
-def _summable(b: Builder, x: ir.Value) -> ir.Value:
-    """PyTorch sums booleans and all integers in int64."""
-    return x if x.dtype is None or x.dtype.is_floating_point() else b.cast(x, ir.DataType.INT64)
+def _cumsum(call: _Call, b: Builder) -> ir.Value:
+    """Unless it is given a type, PyTorch sums booleans and all integers in int64."""
+    x, axis, asked = call.x, call.setting("dim"), call.setting("dtype", -1)
+    if asked not in (-1, *_SCALAR_TYPES):
+        raise CannotRepairError(f"it sums in PyTorch's type number {asked}")
+    if asked >= 0:
+        return b.cast(b.CumSum(widened(b, b.cast(x, _SCALAR_TYPES[asked])), axis), _SCALAR_TYPES[asked])
+    return b.CumSum(x if x.dtype is None or x.dtype.is_floating_point() else b.cast(x, INT64), axis)
 
 
 def _triangle(call: _Call, b: Builder) -> ir.Value:
-    diagonal = expand(b, b.constant(call.setting("diagonal", 0)))
+    given = call.tensor() or b.constant(attribute(call.node, "diagonal", 0))
+    diagonal = b.folded(reshape(b, b.cast(given, INT64)))
     return b.Trilu(call.x, diagonal, upper=attribute(call.node, "operator") == "triu")
 
 
@@ -120,7 +132,7 @@ _OPERATORS: dict[str, Callable[[_Call, Builder], ir.Value]] = {
     "roll": _roll,
     "triu": _triangle,
     "tril": _triangle,
-    "cumsum": lambda call, b: b.CumSum(_summable(b, call.x), call.setting("dim")),
+    "cumsum": _cumsum,
     "inverse": lambda call, b: inverse_of(b, call.x),
     "linalg_inv": lambda call, b: inverse_of(b, call.x),
     "silu": lambda call, b: b.Mul(call.x, b.Sigmoid(call.x)),

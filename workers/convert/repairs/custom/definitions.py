@@ -2,12 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import onnx_ir as ir
 
-from farm.workers.convert.rewriting import Condition, Context, NodeRewrite, always, replace_node
+from farm.workers.convert.rewriting import (
+    Builder,
+    CannotRepairError,
+    Condition,
+    Context,
+    NodeRewrite,
+    Replacement,
+    always,
+    replace_node,
+)
 from farm.workers.graph.inference import infer_node
-from farm.workers.graph.nodes import is_removed
+from farm.workers.graph.nodes import attribute, is_removed
 from farm.workers.graph.opsets import WORKING_OPSET
 
 
@@ -49,6 +60,14 @@ def defines(
     return declare
 
 
+def setting(node: ir.Node, name: str, default: Any = None) -> Any:
+    """A plugin reads a list's first number, and some exporters write `background_class=[-1]`."""
+    found = attribute(node, name, default)
+    if isinstance(found, ir.TensorProtocol):
+        found = found.numpy().ravel().tolist()
+    return found[0] if isinstance(found, tuple | list) else found
+
+
 def has_definition(operator: str) -> bool:
     return operator.rpartition("::")[2] in _DEFINITIONS
 
@@ -77,5 +96,16 @@ def define_custom_nodes(context: Context, *, keep_native: bool) -> None:
         if (found := definition_of(node)) is None:
             if any(value.type is None or value.shape is None for value in node.outputs):
                 infer_node(node, context.model.opset_imports)  # the custom nodes before it hid its types
-        elif replace_node(context, node, found.function):
+        elif replace_node(context, node, partial(_defined, found)):
             context.record(found.name, found.description, [node], cost=found.cost)
+
+
+def _defined(definition: _Definition, node: ir.Node, b: Builder) -> Replacement:
+    """A custom node has no schema, so nothing has checked it yet."""
+    try:
+        return definition.function(node, b)
+    except (TypeError, ValueError, IndexError) as error:
+        raise CannotRepairError(
+            f"its inputs or attributes are not those that {node.op_type} is known to take ({error})",
+            "export it with the code of the project that it comes from",
+        ) from error

@@ -7,17 +7,16 @@ and of csrc/mmdeploy/backend_ops/tensorrt/batched_nms in github.com/open-mmlab/m
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from farm.workers.convert.idioms import FLOAT, INT32, INT64, any_of, repeat_while
-from farm.workers.convert.repairs.custom.definitions import defines
+from farm.workers.convert.repairs.custom.definitions import defines, setting
 from farm.workers.convert.repairs.operators.suppression import overlap_of
 from farm.workers.convert.rewriting import Builder, CannotRepairError
 from farm.workers.convert.sizes import Size, expand, known_type, positions, reshape, size_along, sizes_of
-from farm.workers.graph.nodes import attribute, input_at, rank_of, required_inputs, size_of
+from farm.workers.graph.nodes import input_at, rank_of, required_inputs, size_of
 
 _EFFICIENT_CANDIDATES = 5000
 _suppression = partial(
@@ -40,12 +39,12 @@ class _Boxes:
 @_suppression("EfficientNMS_TRT")
 def efficient_nms(node: ir.Node, b: Builder) -> list[ir.Value]:
     given, logits = required_inputs(node, 2)
-    scores, floor = _scores(b, logits), _setting(node, "score_threshold", 0.5)
-    if _setting(node, "score_activation"):
+    scores, floor = _scores(b, logits), setting(node, "score_threshold", 0.5)
+    if setting(node, "score_activation"):
         with np.errstate(divide="ignore"):
             floor = float(np.log(np.float64(max(floor, 0))) - np.log(np.float64(max(1 - floor, 0))))
     batch, anchors, classes = sizes_of(b, scores, 3)
-    scores = _open(b, scores, b.GreaterOrEqual(scores, floor), _setting(node, "background_class", -1))
+    scores = _open(b, scores, b.GreaterOrEqual(scores, floor), setting(node, "background_class", -1))
     total = anchors * classes
     best, places = b.multi(
         "TopK", 2, reshape(b, scores, batch, total), total.at_most(_EFFICIENT_CANDIDATES).vector()
@@ -54,14 +53,14 @@ def efficient_nms(node: ir.Node, b: Builder) -> list[ir.Value]:
     found = _candidates(
         b, _decoded(b, node, given), best, b.Sub(places, b.Mul(anchor, classes.scalar())), anchor
     )
-    limit = _setting(node, "iou_threshold", 0.5)
+    limit = setting(node, "iou_threshold", 0.5)
 
     def overlaps(b: Builder, one: Edges, other: Edges) -> ir.Value:
         return b.GreaterOrEqual(overlap_of(b, _ordered(b, one), _ordered(b, other)), limit)
 
-    most, by_class = _setting(node, "max_output_boxes", 100), not _setting(node, "class_agnostic")
+    most, by_class = setting(node, "max_output_boxes", 100), not setting(node, "class_agnostic")
     kept, is_kept = _keep(b, found, most, overlaps, by_class=by_class)
-    scores = b.Sigmoid(kept.scores) if _setting(node, "score_activation") else kept.scores
+    scores = b.Sigmoid(kept.scores) if setting(node, "score_activation") else kept.scores
     return [
         b.ReduceSum(b.cast(is_kept, INT32), [1]),
         b.cast(b.Where(b.Unsqueeze(is_kept, [2]), kept.corners, 0), known_type(given)),
@@ -88,7 +87,7 @@ def mmdeploy_batched_nms(node: ir.Node, b: Builder) -> list[ir.Value]:
 @_suppression("BatchedNMS_TRT", "BatchedNMSDynamic_TRT")
 def batched_nms(node: ir.Node, b: Builder) -> list[ir.Value]:
     # Boxes in pixels include their last row and column.
-    extra = float(not _setting(node, "isNormalized", 1) and _setting(node, "caffeSemantics", 1))
+    extra = float(not setting(node, "isNormalized", 1) and setting(node, "caffeSemantics", 1))
 
     def overlap(b: Builder, one: Edges, other: Edges) -> ir.Value:
         grown = (
@@ -108,7 +107,7 @@ def _batched(
     b: Builder, node: ir.Node, names: Sequence[str], overlap: Callable[[Builder, Edges, Edges], ir.Value]
 ) -> tuple[_Boxes, ir.Value]:
     """Only the best few of each class take part. A place with no box has zeros for its corners and score."""
-    background, each, most, floor, limit, clips = map(attribute, [node] * 6, names, (0, 0, 0, 0.0, 0.0, 1))
+    background, each, most, floor, limit, clips = map(setting, [node] * 6, names, (0, 0, 0, 0.0, 0.0, 1))
     if most <= 0:
         raise CannotRepairError(f"its {names[2]} is {most}, and must be the number of boxes that it gives")
     boxes, given = required_inputs(node, 2)
@@ -123,12 +122,6 @@ def _batched(
     kept, is_kept = _keep(b, found, most, lambda b, one, other: b.Greater(overlap(b, one, other), limit))
     corners = b.Where(b.Unsqueeze(is_kept, [2]), b.Clip(kept.corners, 0, 1) if clips else kept.corners, 0)
     return _Boxes(corners, b.Where(is_kept, kept.scores, 0), kept.classes, kept.anchors), is_kept
-
-
-def _setting(node: ir.Node, name: str, default: Any = None) -> Any:
-    """A plugin reads a list's first number, and some exporters write `background_class=[-1]`."""
-    found = attribute(node, name, default)
-    return found[0] if isinstance(found, tuple | list) else found
 
 
 def _scores(b: Builder, given: ir.Value) -> ir.Value:
@@ -147,7 +140,7 @@ def _open(b: Builder, scores: ir.Value, passes: ir.Value, background: int) -> ir
 def _decoded(b: Builder, node: ir.Node, given: ir.Value) -> ir.Value:
     """Corners, as [batch, anchors, 1 or classes, 4]."""
     boxes = b.cast(given if rank_of(given) == 4 else b.Unsqueeze(given, [2]), FLOAT)
-    is_centred = _setting(node, "box_coding")
+    is_centred = setting(node, "box_coding")
 
     def halves(value: ir.Value) -> list[ir.Value]:
         return [b.Slice(value, [start], [start + 2], [3]) for start in (0, 2)]

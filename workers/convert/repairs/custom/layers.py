@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from farm.workers.convert.idioms import FLOAT, INT64
-from farm.workers.convert.repairs.custom.definitions import defines
+from farm.workers.convert.idioms import FLOAT
+from farm.workers.convert.repairs.custom.definitions import defines, setting
 from farm.workers.convert.rewriting import Builder, CannotRepairError
 from farm.workers.convert.sizes import known_rank, known_type, with_trailing
 from farm.workers.graph.nodes import attribute, input_at, rank_of, required_inputs
@@ -29,8 +29,8 @@ def deformable_convolution(node: ir.Node, b: Builder) -> ir.Value:
         strides=pair("stride", 1),
         pads=pair("padding", 0) * 2,
         dilations=pair("dilation", 1),
-        group=attribute(node, "groups", attribute(node, "group", 1)),
-        offset_group=attribute(node, "deform_groups", attribute(node, "deformable_group", 1)),
+        group=setting(node, "groups", setting(node, "group", 1)),
+        offset_group=setting(node, "deform_groups", setting(node, "deformable_group", 1)),
     )
 
 
@@ -52,7 +52,7 @@ def sample_grid(b: Builder, x: ir.Value, grid: ir.Value, mode: int, padding: int
 def grid_sampler(node: ir.Node, b: Builder) -> ir.Value:
     x, grid = required_inputs(node, 2)
     mode, padding, corners = (
-        attribute(node, name, 0) for name in ("interpolation_mode", "padding_mode", "align_corners")
+        setting(node, name, 0) for name in ("interpolation_mode", "padding_mode", "align_corners")
     )
     return sample_grid(b, x, grid, mode, padding, corners)
 
@@ -64,8 +64,8 @@ def instance_norm(node: ir.Node, b: Builder) -> ir.Value:
     for name in () if weights else ("scales", "bias"):
         given = attribute(node, name)
         weights.append(b.constant(given.numpy() if hasattr(given, "numpy") else given, known_type(x)))
-    y = b.InstanceNormalization(x, *weights, epsilon=attribute(node, "epsilon", 1e-5))
-    return b.LeakyRelu(y, alpha=attribute(node, "alpha", 0.0)) if attribute(node, "relu") else y
+    y = b.InstanceNormalization(x, *weights, epsilon=setting(node, "epsilon", 1e-5))
+    return b.LeakyRelu(y, alpha=setting(node, "alpha", 0.0)) if setting(node, "relu") else y
 
 
 def normalize_groups(
@@ -85,22 +85,5 @@ def normalize_groups(
 
 @defines("GroupNormalizationPlugin")
 def group_norm(node: ir.Node, b: Builder) -> ir.Value:
-    (x,), groups = required_inputs(node, 1), attribute(node, "num_groups", 1)
-    return normalize_groups(b, x, groups, attribute(node, "eps", 1e-5), input_at(node, 1), input_at(node, 2))
-
-
-@defines("MMCVRoiAlign", "MMCVRoIAlign")
-def roi_align(node: ir.Node, b: Builder) -> ir.Value:
-    if attribute(node, "mode", "avg") != "avg":
-        raise CannotRepairError(
-            "its maximum is another than that of ONNX's RoiAlign", "export it with mode avg"
-        )
-    x, rows = required_inputs(node, 2)  # each row is the image's number, then a box
-    return b.RoiAlign(
-        *(x, b.Slice(rows, [1], [5], [1]), b.cast(b.Gather(rows, 0, axis=1), INT64)),
-        output_height=attribute(node, "output_height"),
-        output_width=attribute(node, "output_width"),
-        spatial_scale=attribute(node, "spatial_scale", 1.0),
-        sampling_ratio=max(attribute(node, "sampling_ratio", 0), 0),
-        coordinate_transformation_mode="half_pixel" if attribute(node, "aligned", 1) else "output_half_pixel",
-    )
+    (x,), groups = required_inputs(node, 1), setting(node, "num_groups", 1)
+    return normalize_groups(b, x, groups, setting(node, "eps", 1e-5), input_at(node, 1), input_at(node, 2))

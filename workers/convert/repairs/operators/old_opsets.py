@@ -1,22 +1,23 @@
-"""Models from before opset 7, when broadcasting went by an attribute. onnxruntime runs none of them."""
+"""Forms from early opsets that onnxruntime does not run, or runs in another way than TensorRT."""
 
 import numpy as np
 import onnx_ir as ir
 
 from farm.workers.convert.rewriting import Context
 from farm.workers.graph.loading import make_names_unique
-from farm.workers.graph.nodes import attribute, rank_of, required_inputs, size_of
-from farm.workers.graph.opsets import upgraded
+from farm.workers.graph.nodes import attribute, rank_of, required_inputs, size_of, stored_tensor
+from farm.workers.graph.old_forms import RESIZE_WITHOUT_MODES, may_shrink_unevenly
+from farm.workers.graph.opsets import WORKING_OPSET, upgraded
 
 _FIRST_MODERN = 7
+_LAST_WITH_SPATIAL = 8
 _GONE = ("broadcast", "consumed_inputs", "is_test")
 _PAIRWISE = ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Pow", "Sub", "Xor")
 
 
 def leave_old_opset(context: Context) -> None:
-    """ONNX's own converter takes the step to opset 7 only where every size is static."""
-    opsets = (entry.version for entry in context.proto.opset_import if entry.domain in ("", "ai.onnx"))
-    if (first := next(opsets, _FIRST_MODERN)) >= _FIRST_MODERN:
+    """Broadcasting went by an attribute. ONNX's own converter mends that only where every size is static."""
+    if (first := _opset_as_read(context)) >= _FIRST_MODERN:
         return
     if first < _FIRST_MODERN - 1:
         try:
@@ -50,6 +51,37 @@ def leave_old_opset(context: Context) -> None:
     context.upgraded_from = first
     description = f"a model of opset {first} is raised to opset 7, with its broadcasting written out"
     context.record("old-broadcasting", description, [node for node, count in trailing.items() if count])
+
+
+def drop_spatial(context: Context) -> None:
+    """With `spatial=0` each pixel has statistics of its own. MXNet wrote it for those of whole channels."""
+    for node in context.nodes("BatchNormalization") if _opset_as_read(context) <= _LAST_WITH_SPATIAL else ():
+        if attribute(node, "spatial", 1):
+            continue
+        context.infer()
+        del node.attributes["spatial"]
+        b, (x, scale, shift, mean, variance) = context.builder(node), required_inputs(node, 5)
+        if rank_of(scale) != 1:
+            deviation = b.Sqrt(b.Add(variance, attribute(node, "epsilon", 1e-5)))
+            b.replace(node, [b.Add(b.Mul(b.Sub(x, mean), b.Div(scale, deviation)), shift)])
+        context.record("batch-norm-spatial", "a BatchNormalization goes by the shape of its weights", [node])
+
+
+def round_as_onnxruntime(context: Context) -> None:
+    """Raising the opset sees to it. Scales that only a run knows are left alone, since most enlarge."""
+    nodes = (
+        context.nodes("Resize") if _opset_as_read(context) == RESIZE_WITHOUT_MODES == context.opset else []
+    )
+    if nodes := [n for n in nodes if stored_tensor(n.inputs[1]) and may_shrink_unevenly(n, n.inputs[1])]:
+        context.record(
+            "resize-rounding", "a Resize of opset 10 picks the pixels that onnxruntime picks", nodes
+        )
+        context.prepare()
+
+
+def _opset_as_read(context: Context) -> int:
+    opsets = (entry.version for entry in context.proto.opset_import if entry.domain in ("", "ai.onnx"))
+    return next(opsets, WORKING_OPSET)
 
 
 def _axes_after(node: ir.Node) -> int | None:

@@ -75,9 +75,8 @@ def narrow_recurrence(node: ir.Node, b: Builder) -> list[ir.Value]:
 def coupled_gates(node: ir.Node, b: Builder) -> list[ir.Value]:
     """1 - sigmoid(x) is sigmoid(-x). The gates lie in the order input, output, forget, cell."""
     for name in attribute(node, "activations", ())[::3]:
-        if name.lower() != "sigmoid" and (
-            name.lower() != "hardsigmoid" or "activation_beta" in node.attributes
-        ):
+        is_centred = set(attribute(node, "activation_beta", ())) <= {0.5}
+        if name.lower() != "sigmoid" and not (name.lower() == "hardsigmoid" and is_centred):
             raise CannotRepairError(f"TensorRT cannot couple gates, and the farm cannot under {name}")
     inputs, units = list(node.inputs), attribute(node, "hidden_size") or size_of(node.inputs[_R], 2) or 0
     for index, gates in ((_W, 4), (_R, 4), (_B, 8), (_P, 3)):
