@@ -1,5 +1,7 @@
 """Small models with control flow, sizes from the data, or forms that build and then crash."""
 
+from functools import partial
+
 from tests.support.repair_cases import ROWS, RepairCase
 
 FLAGGED = ROWS | {"flag": ("bool",)}
@@ -40,6 +42,28 @@ def _joined(body):
             => (bool on, seq(float[?,4]) t) {{
             on = Identity(go)  at = Unsqueeze(i, first)  {body}  t = SequenceInsert(s, piece) }}>
         y = ConcatFromSequence<axis=0>(all) }}"""
+
+
+def _collected(repair, state, start, body, end):
+    return RepairCase(
+        repair,
+        f"""(float[n,4] x) => (float[?,4] y) <{_NUMBERS}> {{
+            size = Shape(x)  rows = Gather(size, zero)  top = Slice(x, first, second)  low = Exp(top)
+            start = {start}
+            all = Loop(rows, yes, start) <body = turn (int64 i, bool go, {state} s) => (bool on, {state} t) {{
+                on = Identity(go)  at = Unsqueeze(i, first)  row = Gather(x, at)  other = Neg(row)  {body} }}>
+            y = {end} }}""",
+        ROWS,
+    )
+
+
+_in_a_sequence = partial(
+    _collected,
+    "sequence-in-loop",
+    "seq(float[1,4])",
+    "SequenceConstruct(top, low)",
+    end="ConcatFromSequence<axis=0>(all)",
+)
 
 
 def decoder(append, *, state="float[?,4]", start="Slice(x, first, first)", end="Identity(all)"):
@@ -373,6 +397,13 @@ FLOW_CASES = {
     "kept-frames-cropped-and-repeated": _on_kept_frames(
         'both = Concat<axis=2>(x, kept)  y = Pad<mode="reflect">(both, pads)',
         ", int64[6] pads = {0, 0, -1, 0, 0, 2}",
+    ),
+    "rows-put-in-front": _collected(
+        "loop-append", "float[?,4]", "Identity(low)", "t = Concat<axis=0>(row, s)", "Identity(all)"
+    ),
+    "two-appends-to-a-sequence": _in_a_sequence("u = SequenceInsert(s, row)  t = SequenceInsert(u, other)"),
+    "two-prepends-to-a-sequence": _in_a_sequence(
+        "u = SequenceInsert(s, row, zero)  t = SequenceInsert(u, other, zero)"
     ),
     "pool-of-300-by-300": _pool("AveragePool", 300, 300, strides=(7, 20)),
     "pool-along-one-long-axis": _pool("MaxPool", 350, 1, strides=(100, 1)),

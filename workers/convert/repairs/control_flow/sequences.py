@@ -7,12 +7,13 @@ import onnx_ir as ir
 
 from farm.workers.convert.repairs.control_flow.loops import (
     join_stack,
-    sole_append,
     state_as_scan_output,
     unroll,
 )
+from farm.workers.convert.repairs.control_flow.prepends import inserted_pieces, last_first
 from farm.workers.convert.rewriting import Builder, Context, Replacement, always, rewrite
 from farm.workers.graph.nodes import (
+    FIRST_STATE,
     attribute,
     have_one_shape,
     input_at,
@@ -81,7 +82,9 @@ def repair_loops_over_sequences(context: Context) -> None:
         return
     context.prepare()
     for node in context.nodes("Loop"):
-        states = [i for i, v in enumerate(node.inputs[2:]) if v and isinstance(v.type, ir.SequenceType)]
+        states = [
+            i for i, v in enumerate(node.inputs[FIRST_STATE:]) if v and isinstance(v.type, ir.SequenceType)
+        ]
         if not states:
             continue
         if _stack_instead(context, node, states[0]):
@@ -111,15 +114,24 @@ def read_through_optionals(node: ir.Node, b: Builder) -> Replacement:
 
 
 def _stack_instead(context: Context, node: ir.Node, index: int) -> bool:
-    append = sole_append(node, index, "SequenceInsert")
-    b, first = context.builder(node), node.inputs[2 + index]
-    items = _items(context, first, b) if append and first else None
-    if append is None or append.inputs[1] is None or items is None:
+    pieces, is_front = inserted_pieces(context, node, index)
+    b, first = context.builder(node), node.inputs[FIRST_STATE + index]
+    items = _items(context, first, b) if pieces and first else None
+    if items is None or (len(pieces) > 1 and None in map(rank_of, pieces)):
         b.discard()
         return False
-    results, stack = state_as_scan_output(b, node, index, append.inputs[1])
+    if len(pieces) == 1:
+        results, stack = state_as_scan_output(b, node, index, pieces[0])
+    else:
+        inner = context.builder(node)
+        together = inner.Concat(*(inner.Unsqueeze(piece, [0]) for piece in pieces), axis=0)
+        inner.append_to(attribute(node, "body"))
+        results, stack = state_as_scan_output(b, node, index, together)
+        stack = join_stack(b, stack, 0, 0)
     if items:
-        stack = b.Concat(*(b.Unsqueeze(item, [0]) for item in items), stack, axis=0)
+        before = [b.Unsqueeze(item, [0]) for item in items]
+        stack = b.Concat(*(before[::-1] if is_front else before), stack, axis=0)
+    stack = last_first(b, stack) if is_front else stack
     results[index] = b.SplitToSequence(stack, axis=0, keepdims=0)
     b.replace(node, results)
     return True
