@@ -62,7 +62,7 @@ class Padded(NamedTuple):
         sizes = list(shape)
         for step in self.steps:
             for cut in step.dimension.outputs.get(name, ()):
-                sizes[cut.axis] = cut.length(step.size)
+                sizes[cut.axis] = min(cut.length(step.size), sizes[cut.axis])  # a model may truncate
         return tuple(sizes)
 
 

@@ -26,6 +26,11 @@ class Flow:
     def outputs(self) -> dict[str, ir.Value]:
         return {value.name or "": value for value in self._graph.outputs}
 
+    @property
+    def nodes(self) -> list[ir.Node]:
+        """Of the main graph."""
+        return list(self._graph)
+
     def outputs_after(
         self, starts: Iterable[ir.Value], stops: Callable[[ir.Node], bool] = lambda _: False
     ) -> set[str]:

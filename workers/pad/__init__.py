@@ -62,7 +62,7 @@ def pad(task: BuildTask, conversion: Conversion, planned: Planned) -> Planned:
 
     def give_up(error: UnsafeError) -> None:
         if error.dimension in named:
-            raise _refusal(error.dimension, error.reason) from None
+            raise _refusal(error.dimension, error.reason, is_a_change=error.is_a_change) from None
         warnings.append(f"{error.dimension} is not padded: {error.reason}")
         names.remove(error.dimension)
 
@@ -120,10 +120,11 @@ def without_padding(task: BuildTask) -> Unpadded | None:
     return Unpadded() if task.spec.shapes.pad else None
 
 
-def _refusal(dimension: str, reason: str) -> ModelError:
+def _refusal(dimension: str, reason: str, *, is_a_change: bool = False) -> ModelError:
+    mask = "give the model a mask for the added positions, or " * is_a_change
     return ModelError(
         f"{dimension} cannot be padded: {reason}",
-        "give the model a mask for the added positions, or use --pad auto, which pads only what is safe",
+        f"{mask}use --pad auto, which pads only what is safe",
         code="unsafe-padding",
     )
 

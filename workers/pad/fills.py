@@ -36,7 +36,7 @@ def likely_fills(
 
 def _values(name: str, dtype: np.dtype[np.generic], generator: Generator) -> list[Value]:
     is_float = dtype.kind in "fV"
-    values: list[Value] = [0] if is_float else [*_compared_with(name, dtype, generator), 0, 1]
+    values: list[Value] = [0] if is_float else [*compared_with(name, dtype, generator), 0, 1]
     if MASK.search(name):
         values = [0, 1, *([_SHUT] if is_float else [])]
         if mask := next((mask for mask in generator.masks if mask.name == name), None):
@@ -44,7 +44,7 @@ def _values(name: str, dtype: np.dtype[np.generic], generator: Generator) -> lis
     return list(dict.fromkeys(values))
 
 
-def _compared_with(name: str, dtype: np.dtype[np.generic], generator: Generator) -> Iterator[int]:
+def compared_with(name: str, dtype: np.dtype[np.generic], generator: Generator) -> Iterator[int]:
     """A model that makes its own mask looks for its padding token."""
     moving = REARRANGING | {"Cast"}
     same = reachable(

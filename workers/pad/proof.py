@@ -9,6 +9,7 @@ from itertools import islice, pairwise
 import numpy as np
 
 from farm.records.padding import Cut, Padded, PaddedDimension, Router, Shape, Step
+from farm.records.profile import counted_by_value
 from farm.runtime.onnx_session import OnnxRuntimeError
 from farm.runtime.padding import corner
 from farm.shapes.padding import span
@@ -50,9 +51,21 @@ class Proof:
             for step in self._steps(padding[name], axes, span(boxes, axes)[0]):
                 self._require(name, moved(self._base, axes, step.size), [step])
         for point, padded in self._requests(padding, dimensions, boxes):
-            grown = [name for name in padding if any(s.dimension is padding[name] for s in padded.steps)]
-            self._require(grown[-1], point, padded.steps)
+            self._require(_last_grown(padding, padded), point, padded.steps)
+        self._try_samples(padding, boxes)
         return padding
+
+    def _try_samples(self, padding: Mapping[str, PaddedDimension], boxes: Sequence[Box]) -> None:
+        profiles, spare = list(map(self._space.profile, boxes)), _SPARE_OPERATIONS
+        router, counted = Router(profiles, padding), counted_by_value(profiles)
+        for number, sample in enumerate(self._trials.generator.samples):
+            shapes = {name: array.shape for name, array in sample.items()}
+            values = {name: tuple(map(int, sample[name].flat)) for name in counted if name in sample}
+            if spare > 0 and (padded := router.route(shapes, values)) and padded.steps:
+                spare -= self._operations(boxes[padded.profile].max)
+                if change := self._trials.change_in_sample(sample, padded):
+                    name = _last_grown(padding, padded)
+                    raise _changed(name, f"in sample {number}, {change}", padded.steps)
 
     def find(self, name: str, axes: Axes, boxes: Sequence[Box]) -> PaddedDimension:
         """The fills and cuts that keep the results at a few small sizes."""
@@ -69,6 +82,12 @@ class Proof:
             raise UnsafeError(name, "the model takes text, which cannot be made up to prove it")
         if any(len({point[axis] for axis in axes}) > 1 for point in self._demand.points):
             raise UnsafeError(name, "its axes do not always have the same size")
+        if low == high:
+            raise UnsafeError(name, f"it is always {low} in the shapes that you gave")
+        if random := [
+            t.name for t in self._trials.signature.outputs if t.name in self._trials.generator.facts.random
+        ]:
+            raise UnsafeError(name, f"output {random[0]} is random, so no two runs can be compared")
         seen = sorted({point[axes[0]] for point in self._demand.points})
         sizes = (n for n in sorted({low, low + 2, low + 7, *seen[:_FIRST_SIZES], high}) if low <= n <= high)
         points = ((n, moved(self._base, axes, n)) for n in sizes)
@@ -96,7 +115,7 @@ class Proof:
             else:
                 return dimension
         assert first is not None
-        raise UnsafeError(name, f"{first.reason}, and no other fill keeps the results")
+        raise UnsafeError(name, f"{first.reason}, and no other fill keeps the results", is_a_change=True)
 
     def _cuts(
         self, name: str, axes: Axes, shapes: Mapping[int, Mapping[str, Shape]], high: int
@@ -109,9 +128,9 @@ class Proof:
             if cut is not None and (not cut or any(one != Cut(axis=one.axis) for one in cut)):
                 sizes = more if cut else [high]  # a stride shows only over many sizes
                 cut = fit_cuts({n: followed(n)[output].shape for n in sizes if output in followed(n)} | own)
-            if cut is None:
+            if cut is None and output in followed(high):  # else the data decides it, and it is kept whole
                 raise UnsafeError(name, f"the shape of output {output} does not follow it by a simple rule")
-            cuts[output] = cut
+            cuts[output] = cut or ()
         return {output: cut for output, cut in cuts.items() if cut}
 
     def _steps(self, dimension: PaddedDimension, axes: Axes, low: int) -> Iterator[Step]:
@@ -153,11 +172,15 @@ class Proof:
     def _requests(
         self, padding: Mapping[str, PaddedDimension], dimensions: Mapping[str, Axes], boxes: Sequence[Box]
     ) -> Iterator[tuple[Point, Padded]]:
-        """One just under each exact profile in all dimensions, and the commonest, while they are cheap."""
+        """Some under each exact profile, and the commonest, while they are cheap."""
         router, spare = Router(list(map(self._space.profile, boxes)), padding), _SPARE_OPERATIONS
         free = [axis for axes in dimensions.values() for axis in axes]
         exact = (box.max for box in boxes if box.min == box.max)
         under = [tuple(max(n - 1, 1) if a in free else n for a, n in enumerate(point)) for point in exact]
+        if len(dimensions) > 1:  # and each of those with one dimension at its least, as in a batch of 1
+            under += [
+                moved(point, axes, span(boxes, axes)[0]) for axes in dimensions.values() for point in under
+            ]
         traffic = self._demand.traffic
         is_joint = len(padding) == 1
         for point in dict.fromkeys([*under, *sorted(traffic, key=lambda p: -traffic[p])[:_MOST_REQUESTS]]):
@@ -172,8 +195,7 @@ class Proof:
         if not self._space.runs(point):
             return
         if change := self._trials.change(self._space.inputs(point), steps, is_thorough=is_thorough):
-            start, end = ("x".join(str(step[side]) for step in steps) for side in (1, 2))
-            raise UnsafeError(name, f"{change} when it is padded from {start} to {end}")
+            raise _changed(name, change, steps)
 
     def _tensors(self, axes: Axes, size: int) -> Tensors | None:
         with suppress(CannotRunError):
@@ -185,6 +207,15 @@ class Proof:
         return 2 * self._trials.generator.operations(*self._space.inputs(point)) + 1e3 * self._space.volume(
             point
         )
+
+
+def _last_grown(padding: Mapping[str, PaddedDimension], padded: Padded) -> str:
+    return [name for name in padding if any(step.dimension is padding[name] for step in padded.steps)][-1]
+
+
+def _changed(name: str, change: str, steps: Sequence[Step]) -> UnsafeError:
+    start, end = ("x".join(str(step[side]) for step in steps) for side in (1, 2))
+    return UnsafeError(name, f"{change} when it is padded from {start} to {end}", is_a_change=True)
 
 
 def _is_start_of(own: Tensor, padded: Tensor | None) -> bool:
