@@ -45,8 +45,9 @@ def variants(feed: Feed, padded: Padded, generator: Generator) -> Iterator[Varia
     if flags:
         random = np.random.default_rng(0)
         yield Variant(feed | {name: _with_holes(mask, random) for name, mask in flags.items()})
-    if left := dict(_padded_on_the_left(flags, padded)):
-        yield Variant(feed | left, may_start_hidden=True)
+    for hidden in (0, 1):
+        if left := dict(_padded_on_the_left(flags, padded, hidden)):
+            yield Variant(feed | left, may_start_hidden=True)
 
 
 def _with_holes(mask: Array, random: np.random.Generator) -> Array:
@@ -55,10 +56,10 @@ def _with_holes(mask: Array, random: np.random.Generator) -> Array:
     return np.asarray(holes ^ (mask != 0), mask.dtype)
 
 
-def _padded_on_the_left(masks: Feed, padded: Padded) -> Iterator[tuple[str, Array]]:
+def _padded_on_the_left(masks: Feed, padded: Padded, hidden: int) -> Iterator[tuple[str, Array]]:
     """By so little that a model which counts its way to the last position still lands on a real one."""
     for name, mask in masks.items():
-        for axis, size, hidden in padded.fills(name):
-            if (mask.ndim, axis) == (2, 1) and hidden in (0, 1) and size >= 3:
+        for axis, size, _ in padded.fills(name):
+            if (mask.ndim, axis) == (2, 1) and size >= 3:
                 row = np.where(np.arange(size) < max(size // 4, 1), hidden, 1 - hidden)
                 yield name, np.broadcast_to(row, mask.shape).astype(mask.dtype)

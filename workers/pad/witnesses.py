@@ -21,7 +21,7 @@ from farm.workers.pad.differences import difference, finite, typical_size
 _PICKING = frozenset({"ArgMax", "ArgMin", "TopK", "ReduceMax", "ReduceMin", "GlobalMaxPool"})
 _DECIDING = frozenset(
     {"ArgMax", "ArgMin", "TopK", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"}
-    | {"Sign", "Round", "Floor", "Ceil", "NonZero", "NonMaxSuppression", "Hardmax"}
+    | {"Sign", "Round", "Floor", "Ceil", "NonZero", "NonMaxSuppression", "Hardmax", "Max", "Min", "Clip"}
 )
 _SQUASHING = REARRANGING | {"Sigmoid", "Softmax", "Tanh", "Relu", "Clip", "Cast"}
 _MOST_NODES = 64  # the last ones, since each keeps a tensor in memory

@@ -67,6 +67,27 @@ TRAPS = {
         "head": "e = ReduceMean<keepdims=0>(h, axis1) t = Constant<value_float=50.0>() y = Greater(e, t)",
         "output": "bool[batch, 16] y",
     },
+    "a label behind other nodes": {
+        "head": "e = ReduceMean<keepdims=0>(h, axis1) t = Constant<value_float=50.0>() high = Greater(e, t) "
+        "y = Where(high, one, zero)",
+        "output": POOLED,
+    },
+    "the last position of rows that are padded on the left": {
+        "head": "start = Gather<axis=1>(m, first) is_left = Sub(one, start) w = Unsqueeze(is_left, axis1) "
+        "end = Gather<axis=1>(h, last) y = Mul(end, w)",
+        "output": POOLED,
+    },
+    "a small column beside large ones": {
+        "head": "e = ReduceMean<keepdims=0>(h, axis1) by = Constant<value_float=0.1>() small = Mul(e, by) "
+        "part = Gather<axis=1>(small, axis1) far = Constant<value_floats=[600.0, 600.0, 600.0]>() "
+        "none = Mul(part, zero) big = Add(none, far) y = Concat<axis=1>(big, part)",
+        "output": "float[batch, 4] y",
+    },
+    "an added position that may be the best": {
+        "head": "score = Gather<axis=2>(h, first) by = Constant<value_float=0.5>() off2 = Mul(off, by) "
+        "lowered = Sub(score, off2) y = ArgMax<axis=1>(lowered)",
+        "output": "int64[batch, 1] y",
+    },
     "the size as an output": {"head": "y = Shape<start=1>(ids)", "output": "int64[1] y"},
 }
 
@@ -88,7 +109,56 @@ def test_the_graph_points_to_the_odd_length_of_a_model_too_costly_to_run_at_all(
         planned(write_encoder(tmp_path / "m.onnx", **TRAPS["only at one length"]), TEXT, ("seq",))
 
 
+def test_what_shows_only_at_one_dimensions_least_and_anothers_greatest_is_caught(tmp_path):
+    head = at_some_sizes(
+        "rows = Shape<end=1>(ids) alone = Equal(rows, axis1) t = Constant<value_float=100.0>() "
+        "long = Greater(n, t) on = And(alone, long)"
+    )
+    shapes = [(1 + number % 5, length) for number, length in enumerate([*range(4, 129)] * 4)]
+    plan = planned(write_encoder(tmp_path / "m.onnx", head), [(b, n) for b, n in shapes if b > 1 or n < 9])
+    assert len(plan.padding) < 2
+
+
+def test_an_output_that_the_model_truncates_is_not_cut_beyond_its_end(tmp_path):
+    head = "most = Constant<value_ints=[40]>() start = Constant<value_ints=[0]>()"
+    head += " y = Slice(h, start, most, axis1)"
+    plan = planned(model := write_encoder(tmp_path / "m.onnx", head, "float[batch, ?, 16] y"))
+    padded = Router(plan.profiles, plan.padding).route(dict.fromkeys(("ids", "mask"), (1, 101)), {})
+    assert padded.steps and padded.kept("y", (1, 40, 16)) == (1, 40, 16)
+    assert_same_when_padded(model, plan, text_feed(1, 101))
+
+
+def test_a_floor_below_the_peak_is_tried_far_from_zero(tmp_path):
+    graph = """(float[n, 8] x) => (float[n, 8] y) <float depth = {8}> {
+        peak = ReduceMax(x) floor = Sub(peak, depth) y = Max(x, floor) }"""
+    plan = planned(model := write_model(tmp_path / "m.onnx", graph), [(n, 8) for n in range(1, 40)])
+    assert_same_when_padded(model, plan, {"x": np.full((2, 8), -20, np.float32)})
+
+
+def test_a_random_model_is_called_so(tmp_path):
+    model = write_encoder(tmp_path / "m.onnx", "r = RandomNormalLike(h) y = Add(h, r)")
+    with pytest.raises(ModelError, match="output y is random") as refusal:
+        planned(model, TEXT, ("seq",))
+    assert "mask" not in refusal.value.hint
+
+
 SAFE = {
+    "a maximum over what the mask shows": (
+        {
+            "head": "deep = Unsqueeze(low, axis2) masked = Add(h, deep) "
+            "y = ReduceMax<keepdims=0>(masked, axis1)",
+            "output": POOLED,
+        },
+        {"ids": 0, "mask": 0},
+    ),
+    "a choice among flattened rows": (
+        {
+            "head": "wide = Constant<value_ints=[-1, 16]>() flat = Reshape(h, wide) "
+            "best = ArgMax<axis=1>(flat) size = Shape(ids) y = Reshape(best, size)",
+            "output": "int64[batch, seq] y",
+        },
+        {"ids": 0, "mask": 0},
+    ),
     "the first position": ({"head": "y = Gather<axis=1>(h, first)", "output": POOLED}, {"ids": 0, "mask": 0}),
     "a masked mean": (
         {
@@ -115,7 +185,7 @@ SAFE = {
 @pytest.mark.parametrize("case", SAFE)
 def test_each_input_gets_the_fill_that_hides_it(tmp_path, case):
     parts, fills = SAFE[case]
-    plan = planned(write_encoder(tmp_path / "m.onnx", **parts))
+    plan = planned(write_encoder(tmp_path / "m.onnx", **parts), MIXED)
     assert {name: fill.value for name, fill in plan.padding["seq"].inputs.items()} == fills
 
 
