@@ -125,4 +125,4 @@ def adopt(attempt: Pipeline, pipeline: Pipeline, note: str) -> None:
         (source / name).replace(destination / name)
     verification = result.verification.model_copy(update={"notes": (*result.verification.notes, note)})
     pipeline.put(attempt[Conversion], attempt[Planned], attempt[Built], Verdict(verification))
-    pipeline.put(result.accuracy and Measured(result.accuracy))
+    pipeline.put(result.accuracy and attempt[Measured])

@@ -48,10 +48,10 @@ def diff(
 
     check_seconds(seconds)
     share, settings = None if fail_if_slower is None else _share(fail_if_slower), Settings.load()
-    old, new = (find_job(name, settings) or name for name in (before, after))
+    given = {name: find_job(name, settings) or name for name in dict.fromkeys((before, after))}
     found = find_difference(
-        old,
-        new,
+        given[before],
+        given[after],
         fail_if_slower=share,
         budget=budget or (),
         samples=samples or (),

@@ -114,15 +114,15 @@ class Comparison:
 
     def _measured(self, gates: Mapping[Budget, Meter], reshaped: set[str]) -> Iterator[Measurement]:
         for budget, meter in gates.items():
+            if budget.output in reshaped:
+                self.failures.append(f"{budget.output} has another shape")
+                continue
             try:
                 yield from meter.measurements()
             except InputError as error:
-                if budget.output in reshaped:
-                    self.failures.append(f"{budget.output} has another shape")
-                elif budget in self._budgets:  # the user named this output
+                if budget in self._budgets:  # the user named this output
                     raise
-                else:
-                    self.warnings.append(error.message)
+                self.warnings.append(error.message)
 
 
 def _with_texts_as_classes(signature: Signature) -> Signature:

@@ -8,7 +8,9 @@ from farm.diff.sides import Side
 from farm.errors import InputError
 from farm.records.budget import QUANTIZED, halves
 from farm.runtime.samples import find_samples, load_feed
+from farm.settings import Settings
 from farm.shapes.kept import write_arrays
+from farm.submit.raw_samples import preprocess_for_job
 
 
 def gather_samples(
@@ -18,6 +20,8 @@ def gather_samples(
     folder.mkdir()
     if given:
         signature = sides[0].signature
+        if isinstance(job := sides[0].source, Job):  # texts, images or audio, as its own submit read them
+            given, _ = preprocess_for_job(Settings.load(), job.report.source, job.spec, given)
         for number, sample in enumerate(find_samples(signature, given)):
             feed = load_feed(sample, signature.inputs)
             for tensor in signature.inputs:

@@ -14,7 +14,9 @@ QUANTIZED = ("int8", "fp8")
 LEAST_SAMPLES = 8  # to quantize: half calibrate, and half are held out
 MOST_SAMPLES = 512
 FIRST_WITH_BF16, FIRST_WITH_FP8 = 80, 89
-_SYNTAX = re.compile(r"(?:(?P<output>.+):)?\s*(?P<measure>cosine|top-?1|error)\s*=(?P<limit>[^=]+)", re.I)
+_SYNTAX = re.compile(
+    r"(?:(?P<output>.+):)?\s*(?P<measure>cosine|top-?1|error)\s*(?:@(?P<axis>\d)\s*)?=(?P<limit>[^=]+)", re.I
+)
 
 
 def halves(digests: Iterable[str]) -> tuple[list[str], list[str]]:
@@ -27,6 +29,7 @@ class Budget(Record):
     measure: Measure
     limit: float  # the most for an error, and the least for the others
     output: str | None = None  # None stands for each output that can be measured so
+    axis: int | None = None  # that a row runs along, if not the last
 
     @classmethod
     def parse(cls, text: str) -> "Budget":
@@ -42,10 +45,12 @@ class Budget(Record):
             limit = math.nan
         if not 0 <= limit <= 1:
             raise ValueError(f"{measure} takes a number from 0 to 1, and is given {number!r:.30}")
-        return cls(measure=measure, limit=limit, output=match["output"])
+        axis = int(match["axis"]) if match["axis"] else None
+        return cls(measure=measure, limit=limit, output=match["output"], axis=axis)
 
     def __str__(self) -> str:
-        return f"{f'{self.output}:' if self.output else ''}{self.measure}={self.limit}"
+        axis = "" if self.axis is None else f"@{self.axis}"
+        return f"{f'{self.output}:' if self.output else ''}{self.measure}{axis}={self.limit}"
 
     def require_output(self, outputs: Collection[str]) -> None:
         if self.output and self.output not in outputs:
@@ -69,8 +74,9 @@ class Measurement(Record):
 
     def describe(self) -> str:
         bound = "at most" if self.measure == "error" else "at least"
-        # A figure that only just misses its limit must not be shown as the limit itself.
-        digits = next((n for n in range(4, 17) if float(f"{self.value:.{n}g}") != self.limit), 4)
+        # A figure that only just misses its limit must not be shown as the limit itself, nor as a perfect 1.
+        digits = next((n for n in range(4, 10) if float(f"{self.value:.{n}g}") not in (self.limit, 1)), 0)
+        digits = digits or next((n for n in range(4, 17) if float(f"{self.value:.{n}g}") != self.limit), 4)
         return f"{self.measure} of {self.output} is {self.value:.{digits}g} (budget: {bound} {self.limit})"
 
 

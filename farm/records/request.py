@@ -71,6 +71,8 @@ def _budgets(value: Any) -> Any:
     if isinstance(value, Mapping):
         value = [f"{measure}={limit}" for measure, limit in value.items()]
     texts = _names(value if isinstance(value, list | tuple) else str(value))
+    if value == "" or (isinstance(value, list | tuple) and "" in value):  # as from a variable that is not set
+        Budget.parse("")
     return tuple(sorted({(b.output, b.measure): str(b) for b in map(Budget.parse, texts)}.values()))
 
 

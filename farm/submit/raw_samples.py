@@ -26,6 +26,7 @@ from farm.submit.exports import Export, Exporter
 from farm.units import counted
 
 _PROMPT = (TensorSpec(name="input_ids", dtype="int64", shape=("batch", "sequence")),)
+_STEPPED, _STEPPED_FOR_A_BUDGET = 3, 32
 _OWN_PLAN = ("min_shapes", "opt_shapes", "max_shapes", "shapes", "shape_set", "strategy", "max_profiles")
 
 
@@ -175,11 +176,13 @@ def _rows(request: Request, inputs: Sequence[TensorSpec]) -> int:
 
 
 def _steps(made: _Made, export: Export, request: Request, exporter: Exporter) -> list[Path]:
-    """A decoder's samples hold its cache, so they are made for three requests only."""
+    """A decoder's samples hold its cache, so they are made for a few requests only."""
     if not made.files:
         return []
     assert export.repository is not None
-    chosen = dict.fromkeys(made.files[index] for index in (0, len(made.files) // 2, -1))
+    count = _STEPPED_FOR_A_BUDGET if request.graph_options().has_budget else _STEPPED
+    places = (min(len(made.files) * number // (count - 1), len(made.files) - 1) for number in range(count))
+    chosen = dict.fromkeys(made.files[index] for index in places)
     arguments = {"model": export.model, "most_tokens": export.repository.most_generated}
     folder, _ = exporter.cache.get(
         digest_of("steps", export.key, [(file.parent.name, file.name) for file in chosen]),

@@ -9,6 +9,7 @@ from farm.workers.quantize.layers import Source
 
 BINS = 64
 _EARLY = 0.25
+_LARGEST = 1e15  # whose square float32 still holds
 _AT_ONCE = 1 << 20  # elements
 
 
@@ -78,4 +79,5 @@ def calibrate(
 
 def _finite(rows: Array) -> Array:
     """A position that a mask hides may hold anything."""
-    return rows if np.isfinite(rows).all() else rows[np.isfinite(rows).all(axis=1)]
+    is_usable = np.abs(rows) < _LARGEST
+    return rows if is_usable.all() else rows[is_usable.all(axis=1)]

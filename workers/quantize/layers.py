@@ -15,18 +15,22 @@ from farm.workers.convert.repairs.precision.widening import widen
 from farm.workers.convert.repairs.quantized.pairs import lacks_int8_convolutions
 from farm.workers.graph.facts import HIDDEN_MATMULS
 from farm.workers.graph.nodes import (
+    REARRANGING,
     Array,
     attribute,
     input_at,
     made_by,
     operator_of,
     required_inputs,
+    source_of,
     stored_tensor,
+    with_bodies,
 )
 from farm.workers.graph.opsets import WORKING_OPSET
 from farm.workers.graph.weightless import in_memory
 
 Source = tuple[str, int]  # a tensor's name, and the axis of its channels
+_MOST_TURNS = 1000  # a Loop that only its condition ends is written with a huge count
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,11 @@ class Layer:
 
     def work(self, rows: float) -> float:
         """Its multiplications, for an input with that many places."""
-        return self.size * rows / math.prod(attribute(self.node, "strides", ()))
+        strides = attribute(self.node, "strides", ()) if self.is_convolution else ()
+        loops = (loop for loop in self.context.nodes("Loop") if self.node in with_bodies(loop))
+        counts = (self.context.constant(input_at(loop, 0)) for loop in loops)
+        turns = math.prod(min(int(count.item()), _MOST_TURNS) for count in counts if count is not None)
+        return self.size * rows * max(turns, 1) / math.prod(strides)
 
     def weights(self) -> Array:
         """By group, output channel, input channel and place in the window."""
@@ -113,8 +121,12 @@ def _obstacle(context: Context, node: ir.Node, weights: Array | None) -> str | N
         return f"since {operator} is not quantized"
     if weights is None or attribute(node, "transA") or (operator != "Conv" and weights.ndim != 2):
         return "since it does not multiply its input by one matrix"
-    if weights.dtype != np.float32 or not np.isfinite(weights).all():
-        return "since its weights are not finite float32 numbers"
+    if _codes_behind(node.inputs[1]):
+        return "since its weights are quantized already"
+    if weights.dtype != np.float32:
+        return f"since it computes in {weights.dtype.name}, and not in float32"
+    if not np.isfinite(weights).all():
+        return "since its weights are not all finite"
     if operator != "Conv":
         return None
     if bias is not None and context.constant(bias) is None:
@@ -129,5 +141,10 @@ def _constant(context: Context, value: ir.Value | None) -> Array | None:
     """Folding stops short of a table of embeddings, which a language model's last layer reads transposed."""
     if (node := made_by(value, "Transpose")) and (table := stored_tensor(node.inputs[0])) is not None:
         return in_memory(table).numpy().transpose(attribute(node, "perm"))
-    tensor = stored_tensor(value)
+    tensor = stored_tensor(value) or _codes_behind(value)
     return context.constant(value) if tensor is None else in_memory(tensor).numpy()
+
+
+def _codes_behind(value: ir.Value | None) -> ir.TensorProtocol | None:
+    node = value and made_by(source_of(value, REARRANGING | {"Cast"}), "DequantizeLinear")
+    return stored_tensor(node.inputs[0]) if node else None

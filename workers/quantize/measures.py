@@ -22,6 +22,9 @@ DEFAULT_LIMIT = 0.99
 _STANDARD_ERRORS = 2
 _AMPLIFIED = 2
 _TINY = 1e-300
+_MASKED, _NOT_MASKED = -9e3, -1e3
+# Two scores point one way or the other. If they spread evenly, an error of e flips about e/4 of the rows.
+_LOSS_FOR_EACH_ERROR = 0.5
 
 
 class Sums(NamedTuple):
@@ -38,6 +41,7 @@ class Sums(NamedTuple):
     error_squares: float = 0
     offset_squares: float = 0  # the part of the error that moves all of a row alike
     level_squares: float = 0  # and that part of what was expected
+    pairs: float = 0  # rows of just two numbers
 
     def value(self, measure: Measure) -> float:
         if measure == "error":
@@ -54,11 +58,16 @@ class Meter:
     def __init__(self, budgets: Sequence[Budget]) -> None:
         """Each budget names its output."""
         self._budgets = budgets
-        self._sums: dict[str, list[Sums]] = {budget.output or "": [] for budget in budgets}
+        self._sums: dict[tuple[str, int | None], list[Sums]] = {_rows_of(budget): [] for budget in budgets}
 
     def add(self, case: Case, expected: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
-        for name, sums in self._sums.items():
-            sums.append(sums_of(expected[name], actual[name], case.visible(name, expected[name].shape)))
+        for (name, axis), sums in self._sums.items():
+            sums.append(sums_of(expected[name], actual[name], case.visible(name, expected[name].shape), axis))
+
+    @property
+    def samples(self) -> int:
+        """Those that had anything to measure."""
+        return sum(any(own.rows for own in sample) for sample in zip(*self._sums.values(), strict=True))
 
     def measurements(self) -> tuple[Measurement, ...]:
         return tuple(map(self._measurement, self._budgets))
@@ -67,7 +76,7 @@ class Meter:
         """The outputs' relative error. Unlike a share of top classes, it moves with the smallest change."""
         squares = []
         for budget in self._budgets:
-            total = Sums(*np.sum(self._sums[budget.output or ""], axis=0))
+            total = Sums(*np.sum(self._sums[_rows_of(budget)], axis=0))
             error, size = total.error_squares, total.expected_squares
             if budget.measure == "top1":  # what all classes share changes no ranking
                 error, size = max(error - total.offset_squares, 0), size - total.level_squares
@@ -76,7 +85,7 @@ class Meter:
 
     def _measurement(self, budget: Budget) -> Measurement:
         name, measure = budget.output or "", budget.measure
-        each = np.array(self._sums[name])
+        each = np.array(self._sums[_rows_of(budget)])
         total = Sums(*each.sum(axis=0).tolist())
         if not total.rows or (measure == "top1" and not total.wide_rows):
             lack = "one number in each row" if total.rows else "no finite value on the held-out samples"
@@ -89,6 +98,8 @@ class Meter:
         margin = _STANDARD_ERRORS * float(np.std(without) * np.sqrt(len(each) - 1))
         if measure == "top1":  # a few rows that all agree have no spread, however narrowly they do
             margin = max(margin, (total.agreements - total.firm_agreements) / total.rows)
+        elif measure == "cosine" and total.pairs:
+            margin = max(margin, _LOSS_FOR_EACH_ERROR * total.value("error") - (1 - total.value("cosine")))
         return Measurement(
             output=name,
             measure=measure,
@@ -99,7 +110,11 @@ class Meter:
         )
 
 
-def sums_of(expected: Array, actual: Array, visible: Array | None = None) -> Sums:
+def _rows_of(budget: Budget) -> tuple[str, int | None]:
+    return budget.output or "", budget.axis
+
+
+def sums_of(expected: Array, actual: Array, visible: Array | None = None, axis: int | None = None) -> Sums:
     """A row runs along the last axis. One that is not finite, or of another shape, counts as all wrong."""
     is_whole = expected.dtype.kind in "iub"
     wanted = expected.astype(np.float64)
@@ -108,6 +123,14 @@ def sums_of(expected: Array, actual: Array, visible: Array | None = None) -> Sum
     if is_whole:  # each is a class of its own
         count, same = int(shown.sum()), int((shown & (wanted == got)).sum())
         return Sums(count, count, same, same, same, same, count, count, count - same)
+    if np.max(wanted, initial=-np.inf, where=shown) > _NOT_MASKED:  # a mask's fill would drown all else
+        shown = shown & ~((wanted < _MASKED) & (got < _MASKED))
+    if axis is not None:
+        if axis >= wanted.ndim:
+            raise InputError(
+                f"a budget asks for axis {axis} of an output with {wanted.ndim} axes", "count the axes from 0"
+            )
+        shown, wanted, got = (np.moveaxis(array, axis, -1) for array in (shown, wanted, got))
     width = next((size for size in reversed(wanted.shape[1:] or wanted.shape) if size != 1), 1)
     if not shown.any():
         return Sums()
@@ -124,6 +147,9 @@ def sums_of(expected: Array, actual: Array, visible: Array | None = None) -> Sum
     products, squares, own_squares = (
         (a * b).sum(axis=1) for a, b in ((wanted, got), (wanted,) * 2, (got,) * 2)
     )
+    offsets, levels = (
+        (np.square(a.sum(axis=1)) / shown.sum(axis=1)).sum() * (width > 1) for a in (wanted - got, wanted)
+    )
     return Sums(
         len(wanted),
         len(wanted) * (width > 1),
@@ -134,7 +160,9 @@ def sums_of(expected: Array, actual: Array, visible: Array | None = None) -> Sum
         squares.sum(),
         own_squares.sum(),
         np.square(wanted - got).sum(),
-        *((np.square(a.sum(axis=1)) / shown.sum(axis=1)).sum() * (width > 1) for a in (wanted - got, wanted)),
+        offsets,
+        levels,
+        len(wanted) * (width == 2),
     )
 
 
@@ -171,6 +199,20 @@ def budgets_by_output(given: Sequence[Budget], signature: Signature, model: Path
             )
         chosen |= {(name, budget.measure): budget.model_copy(update={"output": name}) for name in names}
     return list(chosen.values())
+
+
+def doubts_about(budgets: Sequence[Budget], signature: Signature, *, is_default: bool) -> Iterator[str]:
+    """Where a budget may say less than the user takes it to."""
+    for tensor in signature.outputs:
+        name, own = tensor.name, [budget for budget in budgets if budget.output == tensor.name]
+        if not own and is_default and any(kind in tensor.dtype for kind in ("int", "bool")):
+            yield f"the budget says nothing of the output {name}; add --budget {name}:top1=0.99 for it"
+        is_image = len(tensor.shape or ()) >= 4 and "float" in tensor.dtype
+        for budget in (b for b in own if is_image and b.measure == "top1" and b.axis is None):
+            yield (
+                f"top1 takes the last axis of {name} for its classes; if they are on axis 1, write "
+                f"--budget {budget.model_copy(update={'axis': 1})}"
+            )
 
 
 class Cases:

@@ -13,7 +13,7 @@ from farm.runtime.onnx_session import OnnxRuntimeError
 from farm.workers.convert.context import Context
 from farm.workers.convert.opening import opened
 from farm.workers.convert.repairs.quantized.fp8 import require_fp8
-from farm.workers.graph.facts import is_quantized
+from farm.workers.graph.facts import GraphFacts, is_quantized
 from farm.workers.graph.nodes import Array
 from farm.workers.graph.reference import Reference
 from farm.workers.pipeline.task import BuildTask, Conversion, Holdout
@@ -66,6 +66,12 @@ class _Quantizer:
         self._precision = context.task.spec.graph.precision
         self._format = FORMATS[self._precision]
         self._budgets = budgets_by_output(holdout.budgets, context.signature, original)
+        if random := sorted(GraphFacts(original).random & {budget.output for budget in self._budgets}):
+            raise ModelError(
+                f"the output {random[0]} is random, so no budget can be measured on it",
+                "name another output, as in --budget OUTPUT:cosine=0.99, or make the noise an input",
+                code=_CODE,
+            )
         self._cases = Cases(
             context.task, Conversion(signature=context.signature, reference_file=str(original.absolute()))
         )
@@ -155,8 +161,9 @@ class _Quantizer:
         reasons = "; ".join(dict.fromkeys(layer.obstacle for layer in layers if layer.obstacle))
         message = (
             f"only {share:.0%} of the model's work can be done in {self._precision}, and half is "
-            f"needed. Layers stay in fp32 {reasons}"
+            f"needed. A layer stays in fp32 {reasons}"
             if layers
             else "the model has no matrix multiplication or convolution with weights to quantize"
         )
-        return ModelError(message, "use --precision fp16", code=_CODE)
+        has_convolutions = self._format is FP8 and any(layer.is_convolution for layer in layers)
+        return ModelError(message, f"use --precision {'int8 or ' * has_convolutions}fp16", code=_CODE)

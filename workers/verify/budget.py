@@ -12,7 +12,7 @@ from farm.units import counted
 from farm.workers.graph.reference import Reference
 from farm.workers.pipeline.stage import Host, Stage
 from farm.workers.pipeline.task import BuildTask, Built, Conversion
-from farm.workers.quantize.measures import Cases, Meter, budgets_by_output
+from farm.workers.quantize.measures import Cases, Meter, budgets_by_output, doubts_about
 from farm.workers.verify.candidates import Candidate, ConvertedGraphs, Engines
 
 
@@ -20,16 +20,26 @@ from farm.workers.verify.candidates import Candidate, ConvertedGraphs, Engines
 class Measured:
     accuracy: Accuracy
     layers: Quantization | None = None  # where some had to leave half precision
+    doubts: tuple[str, ...] = ()
 
     def findings(self) -> dict[str, Any]:
-        warnings = tuple(
-            f"top1={found.limit} was measured on {counted(found.rows, 'row')} of {found.output}, too few to "
-            f"show that it holds on other inputs; that takes {_rows_needed(found):,}, so give more samples"
-            for found in self.accuracy.measurements
-            if found.measure == "top1" and found.limit < 1 and found.rows < _rows_needed(found)
-        )
+        warnings = (*filter(None, map(_doubt, self.accuracy.measurements)), *self.doubts)
         layers = {"quantization": self.layers} if self.layers else {}
         return {"accuracy": self.accuracy, "warnings": warnings, **layers}
+
+
+def _doubt(found: Measurement) -> str | None:
+    if found.measure == "top1" and found.limit < 1 and found.rows < _rows_needed(found):
+        return (
+            f"top1={found.limit} was measured on {counted(found.rows, 'row')} of {found.output}, too few to "
+            f"show that it holds on other inputs; that takes {_rows_needed(found):,}, so give more samples"
+        )
+    if 0 <= found.slack < found.margin:
+        return (
+            f"{found.measure}={found.limit} holds for {found.output} on the held-out samples, but on other "
+            f"inputs it may be {found.margin:.2g} worse; give more samples, or use a higher --precision"
+        )
+    return None
 
 
 def _rows_needed(found: Measurement) -> int:
@@ -54,7 +64,7 @@ def measure_budget(
             else ConvertedGraphs(task, conversion, built, result)
         )
         try:
-            return Measured(_measure(task, conversion, candidate))
+            return _measure(task, conversion, candidate)
         except OnnxRuntimeError as error:
             raise ModelError(
                 f"the budget cannot be measured, since onnxruntime does not run the samples: {error}",
@@ -63,10 +73,10 @@ def measure_budget(
             ) from error
 
 
-def _measure(task: BuildTask, conversion: Conversion, candidate: Candidate) -> Accuracy:
+def _measure(task: BuildTask, conversion: Conversion, candidate: Candidate) -> Measured:
     assert task.holdout is not None
     original = task.holdout.original or conversion.reference_path(task)
-    meter = Meter(budgets_by_output(task.holdout.budgets, conversion.signature, original))
+    meter = Meter(budgets := budgets_by_output(task.holdout.budgets, conversion.signature, original))
     cases = Cases(task, conversion.model_copy(update={"reference_file": str(original.absolute())}))
     reference, samples = Reference(original), 0
     candidate.open()
@@ -75,7 +85,11 @@ def _measure(task: BuildTask, conversion: Conversion, candidate: Candidate) -> A
         samples += 1
     if not samples:
         raise InputError("no held-out sample fits the engine's profiles", "give samples of those shapes")
-    return Accuracy(level=candidate.level, samples=samples, measurements=meter.measurements())
+    doubts = list(doubts_about(budgets, conversion.signature, is_default=not task.holdout.budgets))
+    if empty := samples - meter.samples:
+        doubts.append(f"the model gives no finite result for {empty} of the {samples} held-out samples")
+    accuracy = Accuracy(level=candidate.level, samples=meter.samples, measurements=meter.measurements())
+    return Measured(accuracy, doubts=tuple(doubts))
 
 
 def require_budget(result: BuildResult) -> None:

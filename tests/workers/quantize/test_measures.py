@@ -4,10 +4,11 @@ import pytest
 
 from farm.errors import InputError
 from farm.models.onnx_file import signature_of
-from farm.records.budget import Budget, Measurement
+from farm.records.budget import Accuracy, Budget, Measurement
 from farm.records.request import Request
 from farm.workers.cases.making import Case
 from farm.workers.quantize.measures import Meter, budgets_by_output, sums_of
+from farm.workers.verify.budget import Measured
 from tests.support.quantizing import chain
 from tests.support.rewrites import written
 
@@ -24,6 +25,7 @@ NAN, INF = np.nan, np.inf
         ([[[[3.0]], [[4]]]], [[[[4.0]], [[3]]]], None, (0.96, 0, 2**0.5 / 5)),
         ([[3.0], [4]], [[4.0], [3]], None, (0.96, 1, 2**0.5 / 5)),  # scores make one vector
         ([[1.0, 2]], [[1.0, 2], [1, 2]], None, (0, 0, 1)),
+        ([[3.0, 4, -1e4]], [[4.0, 3, -1e4]], None, (0.96, 0, 2**0.5 / 5)),  # a mask's fill is left out
         ([7, 8, 9, 1], [7, 8, 9, 2], None, (0.75, 0.75, 0.5)),
     ],
 )
@@ -54,6 +56,34 @@ def test_moving_all_classes_alike_harms_no_ranking(budget, harm):
     meter = Meter([Budget.parse(budget)])
     meter.add(Case("", dict), {"y": np.array([[1.0, -1]])}, {"y": np.array([[2.0, 0]])})
     assert meter.harm() == pytest.approx(harm)
+
+
+def test_two_scores_that_keep_their_sign_by_luck_leave_a_margin():
+    found = metered("y:cosine=0.99", [([[4.0, -4]], [[3.0, -3]])] * 4)
+    assert (found.value, found.margin) == pytest.approx((1, 0.125))
+    assert (
+        "may be 0.12 worse"
+        in Measured(Accuracy(level="graph", samples=4, measurements=(found,))).findings()["warnings"][0]
+    )
+
+
+def test_rows_run_along_the_axis_that_is_named():
+    pair = [[[[2.0, 1]], [[1, 0]]]], [[[[2.0, 3]], [[1, 0]]]]
+    assert [metered(budget, [pair]).value for budget in ("y:top1=0.9", "y:top1@1=0.9")] == [0.5, 1]
+    with pytest.raises(InputError, match="axis 4 of an output with 4 axes"):
+        metered("y:top1@4=0.9", [pair])
+
+
+def test_a_figure_near_one_is_not_shown_as_perfect():
+    assert (
+        "is 0.99999 "
+        in Measurement(output="y", measure="cosine", limit=0.9, value=0.99999, rows=1).describe()
+    )
+
+
+def test_an_empty_budget_is_refused():
+    with pytest.raises(InputError, match="is not cosine"):
+        Request.of({"model": "m.onnx", "budget": [""]})
 
 
 def test_one_score_has_no_top_class():

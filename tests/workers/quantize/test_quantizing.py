@@ -214,3 +214,44 @@ CODED = "q = QuantizeLinear(x, step) h = DequantizeLinear(q, step) y = MatMul(h,
 def test_a_float_engine_is_never_called_quantized(model, options, message, tmp_path):
     with pytest.raises((ModelError, InputError), match=message):
         quantized(task_for(tmp_path, model, **options))
+
+
+@pytest.mark.parametrize(
+    ("rest", "weights", "reason"),
+    [
+        (
+            "w = DequantizeLinear(codes, step) y = MatMul(p, w)",
+            {"codes": np.ones((32, 320), np.int8), "step": np.float32(0.1)},
+            "only 9% .* quantized already",
+        ),
+        (
+            """y = Loop(turns, , p) <body = turn (int64 i, bool go, float[n,32] s)
+                => (bool on, float[n,32] t) { on = Identity(go) t = MatMul(s, b) }>""",
+            {"turns": np.array(49)},
+            "only 2% .* inside an If, Loop",
+        ),
+    ],
+)
+def test_work_that_stays_in_floats_counts_in_full(tmp_path, rest, weights, reason):
+    with pytest.raises(ModelError, match=reason):
+        quantized(task_for(tmp_path, chain(f"p = MatMul(x, a) {rest}", "float[n, ?] y", **weights)))
+
+
+def test_an_output_that_the_default_budget_leaves_out_is_named(tmp_path):
+    model = chain("y = MatMul(x, a) label = ArgMax<axis=1>(y)", "float[n, 32] y, int64[n, 1] label")
+    assert "--budget label:top1=0.99" in run_pipeline(task_for(tmp_path, model)).warnings[0]
+
+
+def test_samples_without_a_finite_result_are_not_counted(tmp_path):
+    def feed(seed):
+        x = rows(seed)["x"]
+        x[:, 0] = np.sign(x[:, 0]) * (1, np.nan, 3e38)[seed % 3]
+        return {"x": x}
+
+    result = run_pipeline(task_for(tmp_path, models.perceptron(), "int8", "cosine=0", feed=feed, count=24))
+    assert result.accuracy.samples < 12 and any("no finite result" in own for own in result.warnings)
+
+
+def test_a_random_output_has_no_budget(tmp_path):
+    with pytest.raises(ModelError, match="output y is random"):
+        quantized(task_for(tmp_path, chain("p = MatMul(x, a) r = RandomNormalLike(p) y = Add(p, r)")))
