@@ -398,6 +398,10 @@ FLOW_CASES = {
         'both = Concat<axis=2>(x, kept)  y = Pad<mode="reflect">(both, pads)',
         ", int64[6] pads = {0, 0, -1, 0, 0, 2}",
     ),
+    "kept-frames-last-first": _on_kept_frames(
+        "t = Transpose<perm=[2,0,1]>(kept)  count = Shape<end=1>(t)  y = ReverseSequence(t, count)",
+        shape="?,1,4",
+    ),
     "rows-put-in-front": _collected(
         "loop-append", "float[?,4]", "Identity(low)", "t = Concat<axis=0>(row, s)", "Identity(all)"
     ),

@@ -58,6 +58,17 @@ def _loop(signature, constants, start, body, after=""):
 
 
 CASES = {
+    "loop-counter-as-a-vector": RepairCase(
+        "loop-counter",
+        _loop(
+            "(float[n,4] x) => (float[?,1,4] y)",
+            ", int64[1] step = {1}",
+            "y = Loop(turns, yes)",
+            """(int64[1] i, bool go) => (bool on, float[1,4] row) {
+                on = Identity(go)  end = Add(i, step)  row = Slice(x, i, end) }""",
+        ),
+        ROWS,
+    ),
     "deconvolution-strided-and-dilated": RepairCase(
         "dilated-kernel",
         """(float[n,1,5,4] x) => (float[n,1,?,?] y) <float[1,1,3,2] w = {1, -2, 3, 0.5, 2, -1}> {

@@ -76,6 +76,11 @@ class Context:
     def opset(self) -> int:
         return self.model.opset_imports.setdefault("", WORKING_OPSET)
 
+    @property
+    def opset_as_read(self) -> int:
+        opsets = (entry.version for entry in self.proto.opset_import if entry.domain in ("", "ai.onnx"))
+        return next(opsets, WORKING_OPSET)
+
     def nodes(self, *operators: str) -> list[ir.Node]:
         """The nodes of these operators (or of all), in order, those in bodies included."""
         if operators and self.operators.isdisjoint(operators):

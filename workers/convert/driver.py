@@ -64,6 +64,7 @@ _FIRST: Sequence[Pass] = (
     names.name_open_dimensions,
     names.separate_outputs_from_inputs,
     loop_ends.shield_loop_conditions,
+    loop_ends.count_with_scalars,
     old_opsets.round_as_onnxruntime,
 )
 # A tier runs only when those above it have nothing left to do: the more exact repair gets the first try.

@@ -17,6 +17,10 @@ ELEMENTWISE = frozenset(
     Softplus Softsign Sqrt Tan Tanh ThresholdedRelu
     """.split()  # noqa: SIM905
 )
+PAIRWISE = """
+    Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max
+    Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor
+""".split()  # noqa: SIM905
 REDUCTIONS = tuple(
     f"Reduce{kind}"
     for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")

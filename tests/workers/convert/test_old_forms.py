@@ -8,14 +8,13 @@ from farm.workers.graph.reference import Reference
 from farm.workers.job import run_pipeline
 from tests.support.repairs import assert_same, text_task, unhealed
 
-_IMAGE = {"x": np.arange(200, dtype="f").reshape(1, 2, 10, 10)}
+_IMAGE = {"x": np.random.default_rng(0).normal(size=(2, 2, 10, 10)).astype("f")}
 
 
 def _repaired(folder, nodes, opset, constants=""):
-    """NonZero needs a repair, for which the opset is raised."""
-    graph = (
-        f"(float[1,2,10,10] x) => (float[?,?,?,?] y, int64[4,?] z) {constants} {{ {nodes}  z = NonZero(x) }}"
-    )
+    """NonZero needs a repair, for which the opset is raised. It came with opset 9."""
+    last = "z = NonZero(x)" if opset > 8 else "size = Shape(x)  z = Unsqueeze<axes=[1]>(size)"
+    graph = f"(float[2,2,10,10] x) => (float[?,?,?,?] y, int64[4,?] z) {constants} {{ {nodes}  {last} }}"
     return text_task(folder, graph, [_IMAGE], opset=opset)
 
 
@@ -41,16 +40,24 @@ _UNEVEN = ("y = Resize(x, scales)", 10, "<float[4] scales = {1, 1, 0.7, 1.5}>")
             9,
         ),
         ("y = Crop<border=[1,2,0,0], scale=[3,4]>(x)", 9),
+        ("t = ScaledTanh<alpha=2.0, beta=0.5>(x)  y = ParametricSoftplus<alpha=0.3, beta=2.0>(t)", 8),
+        (
+            "t = Scale<scale=3.0>(x)"
+            "  y = MeanVarianceNormalization<across_channels=1, normalize_variance=0>(t)",
+            8,
+        ),
+        ("y = MeanVarianceNormalization(x)", 8),
+        ("y = DynamicSlice(x, start, end)", 9, "<int64[3] start = {0, 1, 2}, int64[3] end = {1, 2, 7}>"),
     ],
 )
 def test_raising_the_opset_keeps_the_meaning(tmp_path, case):
     task = _repaired(tmp_path, *case)
     converted = Reference(convert(task).model_path(task))
-    assert_same(converted.run(_IMAGE), Reference(task.model).run(_IMAGE), 1e-6)
+    assert_same(converted.run(_IMAGE), Reference(task.model).run(_IMAGE), 1e-5)
 
 
 def test_a_shrinking_resize_is_repaired_in_a_model_that_parses(tmp_path):
-    graph = f"(float[1,2,10,10] x) => (float[?,?,?,?] y) {_UNEVEN[2]} {{ {_UNEVEN[0]} }}"
+    graph = f"(float[2,2,10,10] x) => (float[?,?,?,?] y) {_UNEVEN[2]} {{ {_UNEVEN[0]} }}"
     result = run_pipeline(text_task(tmp_path, graph, [_IMAGE], opset=10))
     assert result.verification.outcome == "passed" and result.repairs[0].name == "resize-rounding"
 

@@ -11,12 +11,15 @@ from farm.workers.convert.repairs.bounded.knowledge import Knowledge
 from farm.workers.convert.repairs.bounded.padded import Padded, aligned, broadcast, filled
 from farm.workers.convert.repairs.bounded.rules import Result, numbers_at, rule
 from farm.workers.convert.sizes import known_type
-from farm.workers.graph.nodes import ELEMENTWISE, REDUCTIONS, attribute, input_at, required_inputs, size_of
-
-_PAIRWISE = """
-    Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max
-    Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor
-""".split()  # noqa: SIM905
+from farm.workers.graph.nodes import (
+    ELEMENTWISE,
+    PAIRWISE,
+    REDUCTIONS,
+    attribute,
+    input_at,
+    required_inputs,
+    size_of,
+)
 
 
 def on_other_input(k: Knowledge, node: ir.Node, x: ir.Value) -> list[ir.Value] | None:
@@ -42,7 +45,7 @@ def cast_like(k: Knowledge, node: ir.Node) -> Result:
     return x.holding(k.b.cast(x.value, known_type(required_inputs(node, 2)[1])))
 
 
-@rule(*_PAIRWISE)
+@rule(*PAIRWISE)
 def pairwise(k: Knowledge, node: ir.Node) -> Result:
     operands, counts = broadcast(k.b, [k[value] for value in node.inputs])
     values = [x.value for x in operands]

@@ -120,6 +120,15 @@ def _resize_to_sizes(k: Knowledge, node: ir.Node, x: Padded) -> Result:
     return with_shape(resampled(b, node, x.value, stretches), shape)
 
 
+@rule("ReverseSequence")
+def reverse(k: Knowledge, node: ir.Node) -> Result:
+    """The lengths keep it within the entries that count."""
+    b, (batch, time) = k.b, (attribute(node, "batch_axis", 1), attribute(node, "time_axis", 0))
+    x, lengths = aligned(b, (k[node.inputs[0]], batch), (k[node.inputs[1]], 0))
+    kept = b.Max(b.Min(filled(b, lengths, 0), x.count(b, time).room.scalar()), 0)
+    return with_shape(b.again(node, x.value, kept)[0], x.shape(b))
+
+
 @rule("RNN", "GRU", "LSTM")
 def recur(k: Knowledge, node: ir.Node) -> Result:
     b, x, inputs = k.b, k[node.inputs[0]], [*node.inputs, *[None] * 7][: max(len(node.inputs), 5)]

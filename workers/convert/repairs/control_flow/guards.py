@@ -5,7 +5,6 @@ import onnx_ir as ir
 from farm.workers.convert.builder import Builder
 from farm.workers.convert.idioms import INT64
 from farm.workers.convert.repairs.control_flow.loops import runs_to_its_count
-from farm.workers.convert.sizes import Size, product, shape_from, size_along, size_in, sizes_of
 from farm.workers.graph.nodes import (
     attribute,
     input_at,
@@ -13,26 +12,10 @@ from farm.workers.graph.nodes import (
     rank_of,
     required_inputs,
     size_of,
-    static_shape,
     upstream_of,
 )
 
 _MEASURING = ("Shape", "Size")
-_BROADCASTING = (
-    "Add",
-    "And",
-    "Div",
-    "Equal",
-    "Greater",
-    "Less",
-    "Max",
-    "Min",
-    "Mul",
-    "Or",
-    "Pow",
-    "Sub",
-    "Where",
-)
 
 Changes = dict[int, ir.Value]  # a node's new inputs, by position
 
@@ -61,51 +44,6 @@ def guarded_inputs(b: Builder, node: ir.Node, is_taken: ir.Value, data: set[ir.V
     if operator == "ConstantOfShape" and given[0] in data:
         return {0: b.Max(given[0], 0)}
     return _stopped(b, node, is_taken, data) if operator == "Loop" else {}
-
-
-def fitted_inputs(b: Builder, node: ir.Node) -> Changes:
-    """Padded to sizes that the node takes, where they have others. It costs copies, so it is done on need."""
-    given = required_inputs(node, len(node.inputs))
-    if any(rank_of(value) is None for value in given):
-        return {}
-    if node.op_type == "Reshape":
-        return _reshapable(b, node, *given)
-    return _broadcastable(b, given) if node.op_type in _BROADCASTING else {}
-
-
-def _broadcastable(b: Builder, given: list[ir.Value]) -> Changes:
-    changes: Changes = {}
-    for axis in range(-1, -1 - max(rank_of(value) or 0 for value in given), -1):
-        having = [at for at, v in enumerate(given) if (rank_of(v) or 0) >= -axis and size_of(v, axis) != 1]
-        sizes = {(given[at].shape or ())[axis] for at in having}
-        if len(having) < 2 or (len(sizes) == 1 and sizes != {ir.SymbolicDim(None)}):
-            continue
-        own = [size_along(b, given[at], axis).vector() for at in having]
-        wanted = b.Max(*(b.Where(b.Equal(size, 1), 0, size) for size in own))
-        for at, size in zip(having, own, strict=True):
-            missing, rank = b.Where(b.Equal(size, 1), 0, b.Sub(wanted, size)), rank_of(given[at]) or 0
-            pads = b.vector([0] * (2 * rank + axis), missing, [0] * (-1 - axis))
-            changes[at] = b.Pad(changes.get(at, given[at]), pads)
-    return changes
-
-
-def _reshapable(b: Builder, node: ir.Node, x: ir.Value, target: ir.Value) -> Changes:
-    if (rank := size_of(target, 0)) is None or None not in map(static_shape, (x, node.outputs[0])):
-        return {}
-    own, asked = (
-        sizes_of(b, x, rank_of(x)) if rank_of(x) else [],
-        [size_in(b, target, at) for at in range(rank)],
-    )
-    if not attribute(node, "allowzero"):
-        asked[: len(own)] = [
-            Size(b, b.folded(b.Where(b.Equal(size.vector(), 0), kept.vector(), size.vector())))
-            for size, kept in zip(asked, own, strict=False)
-        ]
-    count, signed = product(b, own), product(b, asked).vector()  # below 0 if a size is left open
-    step = Size(b, b.Abs(signed)).at_least(1)
-    wanted = b.Where(b.Less(signed, 0), ((count + step - 1) // step * step).vector(), signed)
-    flat = b.Pad(b.Reshape(x, count.vector(), allowzero=1), b.vector(0, b.Sub(wanted, count.vector())))
-    return {0: flat, 1: b.folded(shape_from(b, *asked))}
 
 
 def _is_computed(size: ir.Value, data: set[ir.Value]) -> bool:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import onnx_ir as ir
 
 from farm.workers.convert.idioms import either
-from farm.workers.convert.observing import observe, observed_runs
+from farm.workers.convert.observing import Run, observe, observed_runs
 from farm.workers.convert.repairs.control_flow.branches import (
     paired_results,
     ranks_differ,
@@ -15,7 +16,7 @@ from farm.workers.convert.repairs.control_flow.branches import (
     take_branch,
 )
 from farm.workers.convert.repairs.control_flow.guards import guarded_inputs
-from farm.workers.convert.repairs.control_flow.stand_ins import Branch, keep_running
+from farm.workers.convert.repairs.control_flow.stand_ins import Branch, fit_nodes, keep_running
 from farm.workers.convert.repairs.tensors.data_sizes import Flow
 from farm.workers.convert.rewriting import Builder, Context
 from farm.workers.graph.nodes import (
@@ -63,22 +64,37 @@ def compute_both_branches(context: Context) -> None:
         _settle(context, node, {bool(held.item()) for held in alone.get(condition, ())}, flow.data)
     if context.edits != edits:
         return
-    valid = {run.label for run in observed_runs(context, conditions) if run.held}
+    valid = {run.label for run in _whole_runs(context) if run.held}
     sized = flow.sized if context.flavour == "rtx" else set()
     selective = [_may_meet_nothing(node, sized) for node in nodes]
     hoisted = [hoist(context, node) for node in nodes]
     context.infer()
-    after = observed_runs(context, conditions)
+    after = _whole_runs(context)
     all_run = len(after) >= len(valid) and all(run.held for run in after)
     fit = [
-        all_run or is_selective or all(keep_running(context, found.node, b, valid) for b in found.branches)
-        for found, is_selective in zip(hoisted, selective, strict=True)
+        all_run or _keep_both_running(context, found, valid, may_meet_nothing)
+        for found, may_meet_nothing in zip(hoisted, selective, strict=True)
     ]
     for found, can_both_run in zip(hoisted, fit, strict=True):
         if can_both_run:
             _select(context, found)
         else:
             _block(context, found.node)
+
+
+def _whole_runs(context: Context) -> list[Run]:
+    return observed_runs(context, context.model.graph.outputs[:1])
+
+
+def _keep_both_running(context: Context, found: Hoisted, valid: set[str], may_meet_nothing: bool) -> bool:
+    if found.node.graph is context.model.graph:
+        keep = partial(keep_running, context, found.node, valid=valid, may_meet_nothing=may_meet_nothing)
+        return all(map(keep, found.branches))
+    # What is in a body cannot be watched, so only the whole model's runs tell of it.
+    if any(not run.held and run.label in valid for run in _whole_runs(context)):
+        for branch in found.branches:
+            fit_nodes(context, found.node, branch)
+    return True
 
 
 def _may_meet_nothing(node: ir.Node, sized: set[ir.Value]) -> bool:

@@ -210,3 +210,19 @@ def shield_loop_conditions(context: Context) -> None:
             context.record(
                 "loop-condition", "a Loop reads a copy of its condition, which keeps its name", [node]
             )
+
+
+def count_with_scalars(context: Context) -> None:
+    """tf2onnx declares some counters as vectors of one, and the parser crashes on a Slice that reads one."""
+    for node in context.nodes("Loop"):
+        body: ir.Graph = attribute(node, "body")
+        if body.inputs and rank_of(counter := body.inputs[0]) == 1:
+            b, uses, counter.shape = context.builder(node), tuple(counter.uses()), ir.Shape([])
+            vector = b.Reshape(counter, np.ones(1, np.int64))
+            for reader, index in uses:
+                reader.replace_input_with(index, vector)
+            body.outputs[:] = [vector if value is counter else value for value in body.outputs]
+            b.insert_at_start(body)
+            context.record(
+                "loop-counter", "a Loop's counter is a scalar, and is reshaped for its body", [node]
+            )

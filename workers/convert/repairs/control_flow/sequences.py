@@ -117,7 +117,7 @@ def _stack_instead(context: Context, node: ir.Node, index: int) -> bool:
     pieces, is_front = inserted_pieces(context, node, index)
     b, first = context.builder(node), node.inputs[FIRST_STATE + index]
     items = _items(context, first, b) if pieces and first else None
-    if items is None or (len(pieces) > 1 and None in map(rank_of, pieces)):
+    if items is None or (len(pieces) > 1 and not _may_be_alike(pieces)):
         b.discard()
         return False
     if len(pieces) == 1:
@@ -135,6 +135,12 @@ def _stack_instead(context: Context, node: ir.Node, index: int) -> bool:
     results[index] = b.SplitToSequence(stack, axis=0, keepdims=0)
     b.replace(node, results)
     return True
+
+
+def _may_be_alike(pieces: list[ir.Value]) -> bool:
+    ranks = set(map(rank_of, pieces))
+    sizes = ({size_of(piece, axis) for piece in pieces} - {None} for axis in range(rank_of(pieces[0]) or 0))
+    return len(ranks) == 1 and None not in ranks and all(len(own) < 2 for own in sizes)
 
 
 def _as_split(context: Context, sequence: ir.Value) -> _Split | None:

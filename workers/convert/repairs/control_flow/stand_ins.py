@@ -9,7 +9,7 @@ import onnx_ir as ir
 from farm.records.profile import describe_inputs
 from farm.workers.convert.idioms import either
 from farm.workers.convert.observing import Run, observed_runs
-from farm.workers.convert.repairs.control_flow.guards import fitted_inputs
+from farm.workers.convert.repairs.control_flow.fitting import fitted_inputs
 from farm.workers.convert.repairs.tensors.data_sizes import Flow
 from farm.workers.convert.rewriting import Builder, Context
 from farm.workers.convert.sizes import sizes_of
@@ -47,26 +47,28 @@ class Branch:
         ]
 
 
-def keep_running(context: Context, node: ir.Node, branch: Branch, valid: set[str]) -> bool:
+def keep_running(
+    context: Context, node: ir.Node, branch: Branch, valid: set[str], *, may_meet_nothing: bool
+) -> bool:
     """False if the branch still fails on a requested case that the model runs, as those in `valid` do."""
     (condition,), flow, reads = required_inputs(node, 1), Flow(context), branch.reads(context)
     entered = [run for run in observed_runs(context, [condition, *reads], alone=True) if run.held]
     taking = {run.label for run in entered if bool(run.held[condition].item()) == branch.taken_at}
     failed = _failing(context, branch, entered)
     examples = [run for run in entered if run.label in taking - failed]
-    if condition in flow.data:  # no size can follow it, so each node has to take whatever it gets
-        is_changed = bool(failed) and _fit_nodes(context, branch, flow)
-    elif is_changed := bool(examples and failed - taking):
+    is_by_shape = condition not in flow.data  # else no size can follow it
+    if is_by_shape and examples and failed - taking:
         example = min(examples, key=lambda run: sum(array.size for array in run.held.values()))
         _stand_in(context, branch, condition, example, entered, flow)
-    if is_changed:
-        description = "a branch that is not taken gets tensors of a size that it can run"
-        context.record("if-stand-ins", description, [node], cost="they are copied")
-        context.infer()
+        _record(context, node, branch)
         failed = _failing(context, branch, entered)
+    if (failed - taking if is_by_shape else failed) and fit_nodes(context, node, branch):
+        failed = _failing(context, branch, entered)
+    if may_meet_nothing:  # onnxruntime fails on some empty selections, and the engine will have those padded
+        return True
     if any(run.label in (failed - taking) & valid and not run.is_between for run in entered):
         return False
-    doubtful = failed if condition in flow.data else (failed - taking) & valid
+    doubtful = (failed - taking) & valid if is_by_shape else failed
     if run := next((run for run in entered if run.is_between and run.label in doubtful), None):
         shapes = describe_inputs({name: shape for name, shape in run.shapes.items() if shape}, {})
         context.warn(
@@ -76,21 +78,42 @@ def keep_running(context: Context, node: ir.Node, branch: Branch, valid: set[str
     return True
 
 
+def _record(context: Context, node: ir.Node, branch: Branch) -> None:
+    for reader in branch.readers():
+        _forget_sizes(reader)
+    description = "a branch that is not taken gets tensors of a size that it can run"
+    context.record("if-stand-ins", description, [node], cost="they are copied")
+    context.infer()
+
+
 def _failing(context: Context, branch: Branch, entered: Sequence[Run]) -> set[str]:
     ended = {run.label for run in observed_runs(context, branch.results, alone=True) if run.held}
     return {run.label for run in entered} - ended
 
 
-def _fit_nodes(context: Context, branch: Branch, flow: Flow) -> bool:
-    edits = context.edits
-    for node in branch.readers():
-        b = context.builder(node)
-        is_by_shape = flow.sized.isdisjoint(node.inputs) and flow.data.isdisjoint(sizing_inputs(node))
-        if changes := is_by_shape and fitted_inputs(b, node):
+def fit_nodes(context: Context, node: ir.Node, branch: Branch) -> bool:
+    """Each node is made to take whatever it gets. False if none can be."""
+    edits, flow = context.edits, Flow(context)
+    for reader in branch.readers():
+        b = context.builder(reader)
+        is_by_shape = flow.sized.isdisjoint(reader.inputs) and flow.data.isdisjoint(sizing_inputs(reader))
+        if changes := is_by_shape and fitted_inputs(b, reader):
             for index, value in changes.items():
-                node.replace_input_with(index, value)
-            b.insert_before(node)
-    return context.edits != edits
+                reader.replace_input_with(index, value)
+            b.insert_before(reader)
+        if context.edits != edits:
+            _forget_sizes(reader)
+    if context.edits != edits:
+        _record(context, node, branch)
+        return True
+    return False
+
+
+def _forget_sizes(node: ir.Node) -> None:
+    """They are no longer those that their names say."""
+    for value in node.outputs:
+        if value.shape is not None:
+            value.shape = ir.Shape([size_of(value, axis) for axis in range(len(value.shape))])
 
 
 def _stand_in(

@@ -7,7 +7,7 @@ from farm.workers.convert.rewriting import Context
 from farm.workers.graph.loading import make_names_unique
 from farm.workers.graph.nodes import attribute, rank_of, required_inputs, size_of, stored_tensor
 from farm.workers.graph.old_forms import RESIZE_WITHOUT_MODES, may_shrink_unevenly
-from farm.workers.graph.opsets import WORKING_OPSET, upgraded
+from farm.workers.graph.opsets import upgraded
 
 _FIRST_MODERN = 7
 _LAST_WITH_SPATIAL = 8
@@ -17,7 +17,7 @@ _PAIRWISE = ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Pow"
 
 def leave_old_opset(context: Context) -> None:
     """Broadcasting went by an attribute. ONNX's own converter mends that only where every size is static."""
-    if (first := _opset_as_read(context)) >= _FIRST_MODERN:
+    if (first := context.opset_as_read) >= _FIRST_MODERN:
         return
     if first < _FIRST_MODERN - 1:
         try:
@@ -55,7 +55,7 @@ def leave_old_opset(context: Context) -> None:
 
 def drop_spatial(context: Context) -> None:
     """With `spatial=0` each pixel has statistics of its own. MXNet wrote it for those of whole channels."""
-    for node in context.nodes("BatchNormalization") if _opset_as_read(context) <= _LAST_WITH_SPATIAL else ():
+    for node in context.nodes("BatchNormalization") if context.opset_as_read <= _LAST_WITH_SPATIAL else ():
         if attribute(node, "spatial", 1):
             continue
         context.infer()
@@ -69,19 +69,12 @@ def drop_spatial(context: Context) -> None:
 
 def round_as_onnxruntime(context: Context) -> None:
     """Raising the opset sees to it. Scales that only a run knows are left alone, since most enlarge."""
-    nodes = (
-        context.nodes("Resize") if _opset_as_read(context) == RESIZE_WITHOUT_MODES == context.opset else []
-    )
+    nodes = context.nodes("Resize") if context.opset_as_read == RESIZE_WITHOUT_MODES == context.opset else []
     if nodes := [n for n in nodes if stored_tensor(n.inputs[1]) and may_shrink_unevenly(n, n.inputs[1])]:
         context.record(
             "resize-rounding", "a Resize of opset 10 picks the pixels that onnxruntime picks", nodes
         )
         context.prepare()
-
-
-def _opset_as_read(context: Context) -> int:
-    opsets = (entry.version for entry in context.proto.opset_import if entry.domain in ("", "ai.onnx"))
-    return next(opsets, WORKING_OPSET)
 
 
 def _axes_after(node: ir.Node) -> int | None:
