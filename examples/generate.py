@@ -1,6 +1,6 @@
 """Greedy decoding through `Engine`, for a decoder or an encoder-decoder that the farm exported.
 
-    pip install tokenizers
+    pip install 'tokenizers<1'
     farm submit hf://HuggingFaceTB/SmolLM2-135M --samples prompts.txt -o smol
     python examples/generate.py smol "The capital of France is"
 
