@@ -2,8 +2,8 @@
 
     python benchmarks/planted_models.py FOLDER
 
-It needs `timm`, `tokenizers<1` and `scikit-image`, and not the farm. Each model gets FOLDER/NAME/model.onnx and
-samples/SEED.npz. A sample is two padded sentences, or a crop of one of scikit-image's photos.
+It needs `timm`, `tokenizers<1` and `scikit-image`, and not the farm. Each model gets FOLDER/NAME/model.onnx
+and samples/SEED.npz. A sample is two padded sentences, or a crop of one of scikit-image's photos.
 """
 
 import argparse
