@@ -16,7 +16,6 @@ import numpy as np
 
 from benchmarks.quantization import outputs_of, rows_of, scores
 from farm import Engine, Farm
-from farm.host.machine import local_capabilities
 
 _PRECISIONS = ("fp32", "fp16", "bf16", "fp8", "int8", "auto")
 _ROUNDS = 15
@@ -37,7 +36,6 @@ def main() -> None:
     folder, model = arguments.folder, arguments.folder / "model.onnx"
     farm = Farm(home=folder / "farm")
     request = {"samples": folder / "samples", "budget": arguments.budget, "pad": "auto", "verify": "require"}
-    request["target"] = f"rtx:sm{local_capabilities(farm.settings).gpus[0].capability}"
     jobs = {own: farm.submit(model, precision=own, **request) for own in arguments.precisions}
     unseen = sorted((folder / "unseen").iterdir())
     expected, feeds = outputs_of(model, unseen), [dict(np.load(p)) for p in (folder / "samples").iterdir()]

@@ -9,7 +9,6 @@ import pytest
 
 from farm import Engine, Manifest
 from farm.host import tensorrt_api
-from farm.host.machine import local_capabilities
 from farm.workers.job import run_pipeline
 from tests.support import quantizing as models
 from tests.support.repairs import unhealed
@@ -51,7 +50,6 @@ def test_auto_keeps_what_a_plain_timing_finds_fastest(farm, tmp_path):
     onnx.save(models.wide_perceptron(), "m.onnx")
     models.write_samples(tmp_path / "samples", models.wide_rows)
     request = {"model": "m.onnx", "samples": "samples", "budget": "cosine=0.99"}
-    request["target"] = f"rtx:sm{local_capabilities(farm.settings).gpus[0].capability}"
     report = farm.submit(**request, precision="auto").wait().report
     assert report.state == "succeeded", report.error
 
