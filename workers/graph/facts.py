@@ -33,6 +33,7 @@ _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLi
 _RANDOM |= {"Bernoulli", "Multinomial"}
 _RANKING = {"ArgMax", "ArgMin", "TopK"}
 _SELECTING = {"NonZero", "NonMaxSuppression", "Compress", "Unique"}
+_PICKING = _SELECTING | {"TopK"}
 STEPS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Floor", "Ceil", "Round", "Sign"}
 STEPS |= {"Hardmax", "Mod", "ThresholdedRelu", "Shrink"} | _RANKING | _SELECTING
 _GIVE_SIZES = STEPS | {"Cast", "CastLike", "Bernoulli", "Multinomial", "Range", "Resize", "Upsample"}
@@ -107,15 +108,14 @@ class GraphFacts:
         """The tensors that depend on a quantized operator."""
         return self._downstream_of(is_quantized)
 
-    @cached_property
-    def selected(self) -> set[str]:
-        """The tensors whose size may depend on the data."""
-        return self._downstream_of(lambda node: node.op_type in _SELECTING)
+    def is_picked(self, name: str) -> bool:
+        """Whether the data may decide which rows a tensor has, or their order."""
+        return name in self._picked
 
-    @cached_property
-    def sorted_by_score(self) -> set[str]:
-        """The tensors whose rows change places when two scores nearly tie."""
-        return self._downstream_of(lambda node: node.op_type in ("TopK", "NonMaxSuppression"))
+    def pickers_behind(self, name: str) -> frozenset[ir.Node]:
+        """The nodes that decide it."""
+        makers = (value.producer() for value in reachable([self._values[name]], _computed_with))
+        return frozenset(node for node in makers if node and node.op_type in _PICKING)
 
     def ranking_behind(self, output: str) -> Ranking | None:
         value = source_of(self._values[output], _KEEP_ORDER) if output in self._values else None
@@ -169,6 +169,10 @@ class GraphFacts:
         return model
 
     @cached_property
+    def _picked(self) -> set[str]:
+        return self._downstream_of(lambda node: node.op_type in _PICKING)
+
+    @cached_property
     def _constants(self) -> dict[ir.Value, ir.TensorProtocol]:
         return {v: tensor for v in self._values.values() if (tensor := stored_tensor(v)) is not None}
 
@@ -217,6 +221,12 @@ def is_quantized(node: ir.Node) -> bool:
 
 def _readers(value: ir.Value) -> list[tuple[ir.Node, int]]:
     return [use for use in value.uses() if use.node.op_type not in _READ_ONLY_SHAPE]
+
+
+def _computed_with(value: ir.Value) -> list[ir.Value | None]:
+    if (node := value.producer()) is None or node.op_type in _READ_ONLY_SHAPE:
+        return []
+    return [*node.inputs, *(result for body in subgraphs_of(node) for result in body.outputs)]
 
 
 def _moves(node: ir.Node, position: int) -> bool:

@@ -1,6 +1,7 @@
 """Gather what was found of each output, case by case, and sum that up as a `Verification`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Literal
 
@@ -12,8 +13,10 @@ from farm.workers.graph.facts import GraphFacts
 from farm.workers.graph.nodes import Array
 from farm.workers.pipeline.task import BuildTask, Conversion
 from farm.workers.verify.arithmetic import Arithmetic
+from farm.workers.verify.candidates import RUN_AGAIN
 from farm.workers.verify.judging import Finding, Judge
 from farm.workers.verify.noise import Draws, NoiseModel, give_scores
+from farm.workers.verify.tables import find_tables
 from farm.workers.verify.tolerances import settings
 
 Arrays = Mapping[str, Array]
@@ -60,7 +63,11 @@ class Comparison:
         """
         expected = {**expected, **case.read_answers()}
         spec = self._task.spec
-        judge = Judge(self.facts, spec.verify, self._precision, draws, max(len(spec.signature.outputs), 1))
+        outputs = {name: expected[name] for name in self._findings}
+        tables = find_tables(self.facts, outputs, draws, spec.verify) if draws else []
+        judge = Judge(self.facts, spec.verify, self._precision, draws, max(len(outputs), 1), tables)
+        # Each of these outputs may be from another run, so their rows need not belong together.
+        judges = {run: replace(judge, tables=()) if run == RUN_AGAIN else judge for run in runs}
         self._cases += 1
         wrong: dict[str, list[str]] = {}
         for name, findings in self._findings.items():
@@ -71,7 +78,7 @@ class Comparison:
             if visible is not None:
                 self.note(f"output {name} was not compared at the positions that the mask hides")
             found = {
-                run: judge.output(name, expected[name], actual[name], visible, usual)
+                run: judges[run].output(name, expected[name], actual, visible, usual)
                 if name in actual
                 else Finding("mismatch", "it is missing")
                 for run, actual in runs.items()

@@ -12,6 +12,7 @@ from farm.workers.graph.facts import Ranking
 from farm.workers.graph.nodes import Array
 
 AMPLIFIED = 5.0
+_NEGLIGIBLE = 1e-30
 _MIXED = 1.5  # an element that several flips move may get this much further than it did in any draw
 
 
@@ -21,12 +22,39 @@ def without_flips(error: Array, jumps: Sequence[Array], noise: float) -> tuple[A
     An element that many flips move has more values than were seen, so it may lie anywhere among them. The
     second array says how far.
     """
-    stacked = np.stack([np.zeros_like(error), *jumps])
+    jumpy = np.any([~(np.abs(jump) <= noise) for jump in jumps], axis=0)
+    own, left, leeway = error[jumpy], error.copy(), np.zeros_like(error)
+    stacked = np.stack([np.zeros_like(own), *(jump[jumpy] for jump in jumps)])
     stacked[np.abs(stacked) <= noise] = 0
-    left = error - np.take_along_axis(stacked, np.abs(stacked - error).argmin(axis=0)[None], axis=0)[0]
+    left[jumpy] -= np.take_along_axis(stacked, np.abs(stacked - own).argmin(axis=0)[None], axis=0)[0]
     values = 1 + (np.diff(np.sort(stacked, axis=0), axis=0) > noise).sum(axis=0)
-    leeway = np.where(values > 2, _MIXED * np.abs(stacked).max(axis=0), 0)
+    leeway[jumpy] = np.where(values > 2, _MIXED * np.abs(stacked).max(axis=0), 0)
     return np.where(np.abs(error) <= leeway, 0, left), leeway
+
+
+class RowJumps:
+    """Rows that jump as a whole, as a mask does when its box moves by a pixel. Arrays have two axes."""
+
+    def __init__(self, signal: Array, noises: Sequence[Array], multiple: float) -> None:
+        self._sizes = np.maximum(_norms(signal), _NEGLIGIBLE)
+        noise = np.max([np.zeros_like(self._sizes), *map(self._shares, noises)], axis=0)
+        self._smooth = multiple * np.maximum(noise, np.median(noise))
+        self._furthest = np.zeros_like(noise)
+
+    def see(self, move: Array) -> None:
+        self._furthest = np.maximum(self._furthest, self._shares(move))
+
+    def jumped(self, error: Array) -> Array:
+        """The rows that are further off than their noise, and no further than they were seen to move."""
+        shares, seen = self._shares(error), np.maximum(self._furthest, np.median(self._furthest))
+        return np.asarray((shares > self._smooth) & (shares <= _MIXED * seen))
+
+    def _shares(self, error: Array) -> Array:
+        return np.asarray(_norms(error) / self._sizes)
+
+
+def _norms(rows: Array) -> Array:
+    return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)))
 
 
 def are_ties(ranking: Ranking, scores: Array, reach: Array, expected: Array, actual: Array) -> bool:

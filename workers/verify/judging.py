@@ -1,7 +1,8 @@
 """Judge one output in one case."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -10,19 +11,20 @@ from farm.records.spec import VerifyOptions
 from farm.workers.graph.facts import GraphFacts, Ranking
 from farm.workers.graph.nodes import Array
 from farm.workers.verify import rows
-from farm.workers.verify.flips import AMPLIFIED, are_ties, without_flips
+from farm.workers.verify.flips import AMPLIFIED, RowJumps, are_ties, without_flips
 from farm.workers.verify.formats import TF32
 from farm.workers.verify.noise import Draws, scores_name
+from farm.workers.verify.tables import Table
 from farm.workers.verify.tolerances import Fixed, Measured, Tolerance, peak, rms
 
 _MASKING = -1e4  # a value this low, and at the extreme, stands for minus infinity
 _FINITE = 1e30
 _FEW = 64  # fewer elements than this say little about an output's noise or size
 _DRAWS_FOR_FEW = 4
-_FAINT = 1 / 64  # a strength at which hardly anything flips
 _LAWLESS = 4  # how much further than its noise an output may stray, once rounding has made chaos of it
 _MOSTLY = 0.9  # with a larger share of NaN in the reference, the rest proves little
 _SAME_CODES = 1e-4  # an error this small shows that no quantizer chose another code
+_CHANGED_ROWS = "some rows that nearly tie came, went or changed places"
 _BORROWED = 0.6  # the share of other cases' noise that is granted without a draw
 
 
@@ -49,33 +51,48 @@ class Judge:
     precision: str  # for tolerances that are not measured
     draws: Draws | None  # None where the noise cannot be measured
     outputs: int = 1  # of the model
+    tables: Sequence[Table] = ()
 
     def output(
         self,
         name: str,
         expected: Array,
-        actual: Array,
+        run: Mapping[str, Array],
         visible: Array | None = None,
         usual: Finding | None = None,
     ) -> Finding:
         """An error well within the `usual` noise of other cases passes without a draw."""
+        table, actual = next((own for own in self.tables if name in own.names), None), run[name]
         with np.errstate(all="ignore"):
-            return _Output(self, name, expected, actual, visible).judge(usual)
+            if table is None or (pairing := table.pair(run)) is None:
+                return _Output(self, name, expected, actual, visible).judge(usual)
+            # Where rounding does not explain the changes, each row is held to the one in its place.
+            is_reordered = pairing.changes.has_any and table.explains(pairing)
+            if is_reordered and not (np.isnan(actual).any() and not np.isnan(expected).any()):
+                actual, paired = table.in_order(name, actual, pairing), table.with_partners(name, pairing)
+                visible = paired if visible is None else visible & paired
+            found = _Output(self, name, expected, actual, visible, table).judge(usual)
+            return replace(found, detail=found.detail or _CHANGED_ROWS) if is_reordered else found
 
 
 class _Output:
     def __init__(
-        self, judge: Judge, name: str, expected: Array, actual: Array, visible: Array | None
+        self,
+        judge: Judge,
+        name: str,
+        expected: Array,
+        actual: Array,
+        visible: Array | None,
+        table: Table | None = None,
     ) -> None:
-        self._judge, self._draws, self._name = judge, judge.draws, name
+        self._judge, self._draws, self._name, self._table = judge, judge.draws, name, table
         self._expected, self._actual = expected, actual
         self._is_whole = expected.dtype.kind in "iub"
         self._is_fixed = judge.draws is None or (judge.given.rtol, judge.given.atol) != (None, None)
         self._wide = np.float64 if self._is_whole or expected.dtype == np.float64 else np.float32
         self._fits = actual.shape == expected.shape
         self._is_stepped = bool(self._draws and name in self._draws.model.stepped)
-        is_picked = name in judge.facts.selected or name in judge.facts.sorted_by_score
-        self._has_rows = self._is_stepped and is_picked and expected.ndim > 0
+        self._has_rows = self._is_stepped and judge.facts.is_picked(name) and expected.ndim > 0 and not table
         self._is_code = self._is_whole and name in judge.facts.quantized and not self._is_stepped
         wanted = self._numbers(expected)
         self._counted = ~np.isnan(wanted) if visible is None else ~np.isnan(wanted) & visible
@@ -147,36 +164,41 @@ class _Output:
 
     def _noises(self, draws: Draws) -> Iterator[Array]:
         """Draws of the error that rounding makes, less its flips."""
-        exact = draws.exact(self._name)
+        exact = self._exact(draws)
         if exact is None or exact.shape != self._expected.shape:
             return
+        strength = draws.model.faint(self._name) if self._has_rows or self._table else 1.0
         if self._has_rows:
-            coarsest = draws.model.coarsest(self._name)
-            strength = _FAINT if coarsest.unit >= TF32.unit else 1.0
-            strength = 1.0 if draws.model.is_quantized(self._name) else strength
-            reach = coarsest.unit * strength / _FAINT * peak(self._signal)
+            reach = draws.model.loose_reach(self._name) * peak(self._signal)
             for [drawn] in draws.of(self._name, (strength,)):
                 if found := self._best_alignment(exact, drawn, reach):
                     yield np.where(self._counted, found[1].error, 0) / strength
             return
         # Of two opposite errors only one crosses a threshold, so the smaller effect is that of the other.
-        for pair in draws.of(self._name, (1.0, -1.0) if self._is_stepped else (1.0,)):
+        strengths = (strength, -strength) if self._is_stepped else (strength,)
+        for pair in (self._table or draws).of(self._name, strengths):
             if errors := [np.abs(self._difference(one, exact)) for one in pair if one.shape == exact.shape]:
-                yield np.asarray(np.min(errors, axis=0) if len(errors) > 1 else errors[0])
+                yield np.asarray(np.min(errors, axis=0) if len(errors) > 1 else errors[0]) / strength
+
+    def _exact(self, draws: Draws) -> Array | None:
+        """A table puts its draws in the order of what is expected, which may be a framework's own answer."""
+        return self._expected if self._table else draws.exact(self._name)
 
     def _excused(self, error: Array | None, tolerance: Tolerance) -> Finding | None:
         draws, name = self._draws, self._name
-        if draws is None or (exact := draws.exact(name)) is None:
+        if draws is None or (exact := self._exact(draws)) is None:
             return None
         if error is not None and (ranking := self._judge.facts.ranking_behind(name)):
             if not self._are_ties(draws, ranking):
                 return None
             return replace(self._passed(error * 0, tolerance), detail="it breaks some ties in another way")
+        if error is not None and (jumped := self._with_row_jumps(error, tolerance)):
+            return jumped
         flipped = "some elements fell across a threshold that they lie within the noise of"
         noise = 3 * tolerance.norm if isinstance(tolerance, Measured) else float(np.mean(tolerance.reach))
         jumps: list[Array] = []
         others: list[Array] = []
-        for drawn in draws.of(name, (AMPLIFIED, -AMPLIFIED)):
+        for drawn in (self._table or draws).of(name, (AMPLIFIED, -AMPLIFIED)):
             others += drawn
             moves = [
                 self._difference(one, exact)
@@ -192,10 +214,35 @@ class _Output:
                     found = replace(self._passed(left, tolerance), detail=flipped)
                     return self._chaotic(found, "roundings flip too much of it") if is_vague else found
         if self._has_rows and (left_over := self._without_row_changes(exact, others, tolerance)) is not None:
-            return replace(
-                self._passed(left_over, tolerance),
-                detail="some rows that nearly tie came, went or changed places",
-            )
+            return replace(self._passed(left_over, tolerance), detail=_CHANGED_ROWS)
+        return None
+
+    def _with_row_jumps(self, error: Array, tolerance: Tolerance) -> Finding | None:
+        """Enough rows must be left that are right with no such excuse."""
+        table, name = self._table, self._name
+        if table is None or not table.is_wide(name) or (self._is_fixed and not self._is_whole):
+            return None
+        noises, multiple = (
+            (tolerance.draws, tolerance.multiple) if isinstance(tolerance, Measured) else ([], 1)
+        )
+        jumps = RowJumps(table.by_row(self._signal), [*map(table.by_row, noises)], multiple)
+        most = _MOSTLY * np.count_nonzero(table.by_row(self._counted).any(axis=1))
+
+        def moves(*strengths: float) -> Iterator[Array]:
+            drawn = (one for pair in table.of(name, strengths) for one in pair)
+            return (table.by_row(self._difference(one, self._expected)) for one in drawn)
+
+        for move in moves(AMPLIFIED, -AMPLIFIED):
+            jumps.see(move)
+            jumped = jumps.jumped(table.by_row(error))
+            left = np.where(jumped[:, None], 0, table.by_row(error)).reshape(error.shape)
+            if tolerance.excess(left) > 1:
+                continue
+            found = replace(self._passed(left, tolerance), detail="some rows jumped, as they do when rounded")
+            if jumped.sum() <= most:
+                return found
+            is_usual = any(jumps.jumped(own).sum() > most for own in islice(moves(1.0), 2))
+            return self._chaotic(found, "roundings flip too much of it") if is_usual else None
         return None
 
     def _without_row_changes(self, exact: Array, others: list[Array], tolerance: Tolerance) -> Array | None:

@@ -14,7 +14,7 @@ from farm.workers.graph.facts import Ranking
 from farm.workers.graph.nodes import Array
 from farm.workers.pipeline.task import BuildTask, Conversion
 from farm.workers.verify.arithmetic import Arithmetic
-from farm.workers.verify.formats import BF16, CODES, FP8, FP16, INT8, Format
+from farm.workers.verify.formats import BF16, CODES, FP8, FP16, INT8, TF32, Format
 from farm.workers.verify.rounding import Rounding
 from farm.workers.verify.sites import Sites
 from farm.workers.verify.values import as_numbers
@@ -24,6 +24,7 @@ Arrays = dict[str, Array]
 _SECONDS = 60  # after which a case gets no further draws than the first two
 _MOST_DRAWS = ((1 << 17, 16), (1 << 24, 8))  # by the number of elements, since all draws are kept
 _LEAST_DRAWS = 3
+_FAINT = 1 / 64
 _OTHER_MEANING = 0.01  # of a tensor's peak, between two runs that round nothing
 
 
@@ -60,6 +61,14 @@ class NoiseModel:
     def is_quantized(self, tensor: str) -> bool:
         return any(tensor in self._reached.get(format_, ()) for format_ in (CODES, INT8, FP8))
 
+    def faint(self, tensor: str) -> float:
+        """A strength at which hardly anything flips. Float32's own noise and that of codes cannot be less."""
+        return _FAINT if self.coarsest(tensor).unit >= TF32.unit and not self.is_quantized(tensor) else 1.0
+
+    def loose_reach(self, tensor: str) -> float:
+        """The share of its peak within which the rows of a faint draw are looked for."""
+        return self.coarsest(tensor).unit * self.faint(tensor) / _FAINT
+
     def run(self, feed: Mapping[str, Any], draw: int, strength: float) -> Arrays:
         controls = self._rounding.controls(draw, strength, breaks_ties=abs(strength) > 1)
         return {name: as_numbers(value) for name, value in self._reference.run({**feed, **controls}).items()}
@@ -91,13 +100,21 @@ class Draws:
 
     def of(self, name: str, strengths: Sequence[float] = (1.0,)) -> Iterator[list[Array]]:
         """One tensor in draw after draw, at each of these strengths."""
+        for number in self.numbers(strengths):
+            if found := [arrays[name] for strength in strengths if (arrays := self.draw(number, strength))]:
+                yield found
+
+    def numbers(self, strengths: Sequence[float]) -> Iterator[int]:
+        """Of the draws that there is memory and time for. A flip that no draw shows fails the candidate, so
+        amplified ones are made however slow the machine is.
+        """
         elements = sum(np.size(array) for array in self._exact.values())
         most = next((count for size, count in _MOST_DRAWS if elements <= size), _LEAST_DRAWS)
         for number in range(max(_LEAST_DRAWS, most // len(strengths))):
-            if number >= 2 and self._seconds > _SECONDS and (number, strengths[0]) not in self._made:
+            is_late = number >= 2 and self._seconds > _SECONDS and strengths[0] <= 1
+            if is_late and (number, strengths[0]) not in self._made:
                 return
-            if found := [arrays[name] for strength in strengths if (arrays := self.draw(number, strength))]:
-                yield found
+            yield number
 
     def has_another_meaning(self) -> bool:
         """What ONNX's version converter changes in an old model is no noise, and must excuse nothing."""

@@ -2,7 +2,8 @@
 
 Each tensor that the candidate would round gets `x + gain * (rounded(x) - x)`. The rounding keeps float32's
 range, so an overflow never counts as noise, and it leaves alone the values that need no rounding. Other signs
-of the gains, and rounding at other bits, give other draws of the same size.
+of the gains, and rounding at other bits, give other draws of the same size. Where a kernel may truncate,
+every other draw does so.
 """
 
 import math
@@ -37,6 +38,17 @@ _MOST_ROUNDINGS = 64  # a sum that loses more than this is better done in fp32
 # A calibration on other inputs may give a step this many times what a tensor's peak needs, or a range that
 # holds only this share of the peak. A scale beyond these is wrong, and its error is no noise.
 _COARSEST, _LEAST_KEPT = 4.0, 0.5
+# A value that shrinks by under half a rounding error stays where the format holds it exactly. Others then
+# round towards zero, by a mean that this gain raises to that of truncation.
+_SHRINKING, _TRUNCATING_GAIN = 0.49, 1.42
+_BIASES = (1.5, 0.6, 1.0, 0.3)
+
+
+def _truncating(random: np.random.Generator, turn: int, strength: float) -> Array:
+    """A bias has no luck to allow for. So amplified draws only vary how much of it each layer has."""
+    if abs(strength) <= 1:
+        return np.full(_GAINS, _TRUNCATING_GAIN)
+    return _TRUNCATING_GAIN * _BIASES[turn % len(_BIASES)] * random.uniform(0, 2, _GAINS) / abs(strength)
 
 
 class Rounding:
@@ -47,6 +59,7 @@ class Rounding:
         self._arithmetic = arithmetic
         self._controls: dict[Format, tuple[ir.Value, list[ir.Value], Iterator[ir.Value]]] = {}
         self._copies: dict[tuple[ir.Value, Format], ir.Value] = {}
+        self._shrinker: ir.Value | None = None
         self._tie_breaker: ir.Value | None = None
         self._fine = sites.fine
         for value, format_, reader in sorted(sites.found, key=lambda site: site[2] is None):
@@ -67,6 +80,9 @@ class Rounding:
             size = 1.0 if format_ == INT8 else format_.unit * 2.0 ** (24 - bits)
             feed[splitter] = 1 + fewer / 50 if format_ == INT8 else 2.0**bits + 1
             signs = random.choice([-1, 1], _GAINS) if draw else np.ones(_GAINS)
+            if format_.may_truncate and self._shrinker:
+                feed[self._shrinker] = 1 - draw % 2 * _SHRINKING * 2.0 ** (bits - 24)
+                signs = _truncating(random, draw // 2, strength) if draw % 2 else signs
             feed |= dict(zip(gains, signs * size * strength, strict=True))
         if self._tie_breaker:
             feed[self._tie_breaker] = 4 * self._fine.unit * breaks_ties
@@ -107,8 +123,12 @@ class Rounding:
         else:  # Veltkamp's splitting: float32's own rounding of the product drops the low bits
             if made_by(value, *_LOGS_OF_SUMS):  # the sum is rounded near 1, however small its logarithm is
                 x = add(added, "Add", add(added, "Abs", x), _NEAR_ONE)
-            product = add(added, "Mul", x, splitter)
-            rounded = add(added, "Sub", product, add(added, "Sub", product, x))
+            shrunk = x
+            if format_.may_truncate:
+                self._shrinker = self._shrinker or self._edited.new_input()
+                shrunk = add(added, "Mul", x, self._shrinker)
+            product = add(added, "Mul", shrunk, splitter)
+            rounded = add(added, "Sub", product, add(added, "Sub", product, shrunk))
             error = add(added, "Mul", add(added, "Sub", rounded, x), strength)
         result = add(added, "Add", value, add(added, "Cast", error, to=_TYPE.DOUBLE) if is_double else error)
         result.type, result.shape = value.type, value.shape

@@ -12,6 +12,9 @@ Layout = Callable[[Array], Array]
 
 _MOST_ODD_ROWS = 4000
 _LOOK_AHEAD = 256
+_MOST_SOUGHT = 1 << 26  # rows that left their place, times those that may be their partners
+_WIDE = 64
+_UNSEEN = 1 / 6  # of the rows that came or went: where many do, a few draws cannot show them all
 _IN_STEP = 3  # rows that must match after a gap
 
 
@@ -20,18 +23,24 @@ class Alignment:
     error: Array  # in the shape of the expected output: of each row against its partner, or 0 without one
     dropped: Array  # the rows without a partner
     added: Array
-    moved: int  # the furthest that a row went out of its order
+    moved: float  # how far rows went out of their order
+
+    @property
+    def has_any(self) -> bool:
+        return bool(len(self.dropped) or len(self.added) or self.moved)
 
     def is_within(self, others: list["Alignment"], reach: float) -> bool:
-        """Whether each change is one that was seen in the others."""
+        """Whether the changes were seen in the others."""
         if not others:
-            return not (len(self.dropped) or len(self.added) or self.moved)
+            return not self.has_any
         for own, seen in (
             (self.dropped, [o.dropped for o in others]),
             (self.added, [o.added for o in others]),
         ):
+            if len(own) > 2 * max(map(len, seen)):
+                return False
             pool = np.concatenate(seen)
-            if len(own) > 2 * max(map(len, seen)) or not all(_near(row, pool, reach).any() for row in own):
+            if sum(not _near(row, pool, reach).any() for row in own) > _UNSEEN * len(own):
                 return False
         return self.moved <= 2 * max(other.moved for other in others)
 
@@ -56,6 +65,8 @@ def align(expected: Array, actual: Array, layout: Layout, reach: float) -> Align
     if wanted.shape[1] != got.shape[1] or (partners := _in_order(wanted, got, reach)) is None:
         return None
     free, moved = np.setdiff1d(np.arange(len(got)), partners), 0
+    if np.count_nonzero(partners < 0) * len(free) > _MOST_SOUGHT:
+        return None
     for row in np.flatnonzero(partners < 0):
         if (near := free[_near(wanted[row], got[free], reach)]).size:
             partners[row] = near[np.abs(near - row).argmin()]
@@ -80,8 +91,9 @@ def _in_order(wanted: Array, got: Array, reach: float) -> Array | None:
         return left > 0 and matching(first, second, left) == left
 
     partners, first, second, odd = np.full(len(wanted), -1), 0, 0, 0
+    step = max(1, min(1024, (1 << 16) // (wanted.shape[1] or 1)))
     while first < len(wanted) and second < len(got):
-        if count := matching(first, second, 1024):
+        if count := matching(first, second, step):
             partners[first : first + count] = np.arange(second, second + count)
             first, second = first + count, second + count
             continue
@@ -99,6 +111,11 @@ def _in_order(wanted: Array, got: Array, reach: float) -> Array | None:
 
 
 def _near(row: Array, rows: Array, reach: float) -> Array:
+    if row.ndim == 1 and row.size > _WIDE:  # one element rules most rows out
+        telling = np.abs(row).argmax()
+        near = np.asarray(np.abs(rows[:, telling] - row[telling]) <= reach)
+        near[near] = (np.abs(rows[near] - row) <= reach).all(axis=-1)
+        return near
     return np.asarray((np.abs(rows - row) <= reach).all(axis=-1))
 
 

@@ -21,7 +21,18 @@ from farm.workers.graph.nodes import (
     stored_tensor,
 )
 from farm.workers.verify.arithmetic import Arithmetic, Step
-from farm.workers.verify.formats import BF16, CODES, CPU_FP32, FP8, FP16, GPU_FP32, INT8, TF32, Format
+from farm.workers.verify.formats import (
+    BF16,
+    CODES,
+    CPU_FP32,
+    FP8,
+    FP16,
+    GPU_FP32,
+    INT8,
+    TF32,
+    TRUNCATED_TF32,
+    Format,
+)
 
 _TYPE = ir.DataType
 _FLOATS = (_TYPE.FLOAT, _TYPE.DOUBLE)  # half types have been widened by the time that this is asked
@@ -155,9 +166,9 @@ class Sites:
         if arithmetic.precision in ("int8", "fp8"):
             return INT8 if arithmetic.precision == "int8" else FP8
         has_tf32 = arithmetic.precision == "tf32" or (arithmetic.on_gpu and arithmetic.precision != "fp32")
-        return (
-            TF32 if working == self.fine and (has_tf32 or (is_hidden and arithmetic.hidden_tf32)) else working
-        )
+        if working != self.fine or not (has_tf32 or (is_hidden and arithmetic.hidden_tf32)):
+            return working
+        return TRUNCATED_TF32 if "Conv" in node.op_type else TF32
 
     def _floats(self, values: Iterable[ir.Value | None]) -> list[ir.Value]:
         tensors = (v for v in values if v and v.name and isinstance(v.type, ir.TensorType))
