@@ -237,6 +237,35 @@ def test_a_convolution_may_add_up_in_fp16_on_a_gpu(start):
     assert on_cpu.noise < on_gpu.noise / 2
 
 
+def test_a_convolution_may_truncate_its_operands_to_tf32(start):
+    def truncated(array):
+        return (array.view(np.uint32) & 0xFFFFE000).view(np.float32)
+
+    def through_layers(cut):
+        result = x
+        for _ in range(8):
+            result = cut(result) @ cut(w).T
+        return result
+
+    random = np.random.default_rng(0)
+    x, w = random.random((20, 64), np.float32), random.random((64, 64), np.float32) / 32
+    layers = " ".join(f"x{n + 1} = OP(x{n}, w)" for n in range(8))
+    graph = f"(float[n, 64SIZES] x) => (float[n, 64SIZES] y) {{ x0 = Identity(x) {layers} y = Identity(x8) }}"
+    products = start(graph.replace("OP", "Gemm<transB=1>").replace("SIZES", ""), weights={"w": w})
+    convolutions = start(graph.replace("OP", "Conv").replace("SIZES", ", 1"), weights={"w": w[..., None]})
+
+    assert products(lambda _: through_layers(truncated), x).outcome == "mismatch"
+    assert convolutions(lambda _: through_layers(truncated)[..., None], x[..., None]).outcome == "passed"
+    assert convolutions(lambda y: y * 0.97, x[..., None]).outcome == "mismatch"
+
+
+def test_a_convolution_of_values_that_tf32_holds_gets_no_room_for_truncation(start):
+    graph, w = "(float[n, 8, 1] x) => (float[n, 8, 1] y) { y = Conv(x, w) }", np.ones((8, 8, 1), np.float32)
+    x = np.random.default_rng(0).integers(1, 100, (50, 8, 1)).astype(np.float32)
+
+    assert start(graph, weights={"w": w})(lambda y: y * (1 - 3e-4), x).outcome == "mismatch"
+
+
 def test_small_scores_are_not_taken_for_zero(start):
     scores = np.array([0.001, 0.002, 0.0045], np.float32)
     for precision in ("model", "fp16", "bf16"):
