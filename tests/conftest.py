@@ -31,6 +31,12 @@ def private_home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def loops_kept(monkeypatch):
+    """A test's short Loop stands for a long one, so it is not written out."""
+    monkeypatch.setattr("farm.workers.convert.repairs.control_flow.short_loops._MOST_NODES", 0)
+
+
 @cache
 def has_gpu():
     # Asked in another process: one that has touched CUDA cannot fork builds.

@@ -14,6 +14,7 @@ from farm.workers.convert.repairs.cures import OPTIONAL_REPAIRS
 from farm.workers.convert.repairs.precision.flow import is_matmul
 from farm.workers.convert.repairs.speed import is_among
 from farm.workers.graph.editing import EditedModel
+from farm.workers.graph.nodes import stored_tensor
 from farm.workers.locate import LOCATE, locate, worst_excess
 from farm.workers.pipeline.driver import Pipeline
 from farm.workers.pipeline.stage import Host, SilentHost
@@ -82,6 +83,8 @@ def _cures(pipeline: Pipeline) -> Iterator[Cure]:
         is_half = verdict.verification.precision in ("fp16", "bf16")
         if is_half and not verdict.needs_specialization:
             yield Cure("fp32", _names(alike))
+        if on_gpu and (loops := [n for n in near if _is_counted_loop(n)]):
+            yield Cure("unrolled", _names(loops))
         if on_gpu:
             yield Cure("unfused", _names(alike))
     if verdict.needs_specialization:
@@ -92,6 +95,10 @@ def _cures(pipeline: Pipeline) -> Iterator[Cure]:
         last = max((place for place, node in enumerate(nodes) if node.name in culprit.nodes), default=0)
         if 2 * sum(map(is_matmul, nodes[: last + 1])) <= sum(map(is_matmul, nodes)):
             yield Cure("fp32", _names([*nodes[: last + 1], *around]))
+
+
+def _is_counted_loop(node: ir.Node) -> bool:
+    return node.op_type == "Loop" and stored_tensor(node.inputs[0]) is not None
 
 
 def _pattern(node: ir.Node) -> tuple[Any, ...]:

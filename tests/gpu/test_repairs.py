@@ -8,10 +8,19 @@ from tests.support.flow_cases import FLOW_CASES
 from tests.support.head_cases import HEAD_CASES
 from tests.support.repair_cases import CASES
 from tests.support.repairs import assert_engine_matches, build
+from tests.support.short_loops import SHORT_LOOPS
 
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.parametrize("name", SHORT_LOOPS)
+def test_a_short_loop_gives_the_originals_results(tmp_path, name):
+    task = SHORT_LOOPS[name].task(tmp_path)
+    build(task)
+    assert_engine_matches(task)
+
+
+@pytest.mark.usefixtures("loops_kept")
 @pytest.mark.parametrize("name", CASES | FLOW_CASES | BRANCH_CASES)
 def test_repaired_engine_gives_the_originals_results(tmp_path, name):
     task = (CASES | FLOW_CASES | BRANCH_CASES)[name].task(tmp_path)

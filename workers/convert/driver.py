@@ -19,6 +19,7 @@ from farm.workers.convert.repairs.control_flow import (
     prepends,
     ragged,
     sequences,
+    short_loops,
     shrinking,
 )
 from farm.workers.convert.repairs.kernels import (
@@ -89,6 +90,7 @@ _TIERS: Sequence[Sequence[Pass]] = (
         axes.name_squeezed_axes,
         masks.assign_with_where,
     ),
+    (short_loops.unroll_short_loops,),
     (ragged.bound_pieces_in_branches,),
     (hoisting.compute_both_branches,),
     (loop_reads.loop_over_data_sizes,),

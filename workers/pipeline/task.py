@@ -20,7 +20,7 @@ from farm.records.targets import Target
 class Cure:
     """A change to try on a build that was wrong."""
 
-    kind: Literal["without", "fp32", "unfused", "unspecialized"]
+    kind: Literal["without", "fp32", "unfused", "unrolled", "unspecialized"]
     nodes: frozenset[str] = frozenset()  # by the user's names
     repair: str = ""  # the one to do without
 

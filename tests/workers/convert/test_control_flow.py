@@ -11,6 +11,7 @@ from tests.support.generated import write_generated
 from tests.support.repairs import assert_same, repair_names, text_task
 
 
+@pytest.mark.usefixtures("loops_kept")
 @pytest.mark.parametrize("name", FLOW_CASES)
 def test_converted_graph_gives_the_originals_results(tmp_path, name):
     task = FLOW_CASES[name].task(tmp_path)
@@ -33,6 +34,7 @@ def test_converted_graph_gives_the_originals_results(tmp_path, name):
         "bags-by-slices-of-their-offsets",
     ],
 )
+@pytest.mark.usefixtures("loops_kept")
 def test_the_builder_takes_it(tmp_path, name):
     task = FLOW_CASES[name].task(tmp_path)
     assert run_pipeline(task).verification.outcome == "passed"

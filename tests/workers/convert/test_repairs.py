@@ -6,6 +6,8 @@ from tests.support.repair_cases import CASES
 from tests.support.repairs import build, repair_names
 from tests.support.verifying import compare_graphs
 
+pytestmark = pytest.mark.usefixtures("loops_kept")
+
 
 @pytest.mark.parametrize("name", CASES)
 def test_repaired_model_builds_and_matches_its_original(tmp_path, name):

@@ -47,12 +47,15 @@ def repair_growing_loops(context: Context) -> None:
             )
 
 
+def constant_count(context: Context, node: ir.Node) -> int | None:
+    """Of a Loop's iterations."""
+    count = context.constant(input_at(node, 0))
+    return max(int(count.item()), 0) if count is not None and runs_to_its_count(context, node) else None
+
+
 def unroll(context: Context, node: ir.Node) -> bool:
     body: ir.Graph = attribute(node, "body")
-    count = context.constant(input_at(node, 0))
-    if count is None or not runs_to_its_count(context, node):
-        return False
-    iterations, states = int(count.item()), list(node.inputs[FIRST_STATE:])
+    iterations, states = constant_count(context, node) or 0, list(node.inputs[FIRST_STATE:])
     if not 0 < iterations * sum(1 for _ in body.all_nodes()) <= _MOST_UNROLLED_NODES:
         return False
     b = context.builder(node)
