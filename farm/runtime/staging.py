@@ -1,7 +1,7 @@
 """Move NumPy arrays to and from the GPU, through pinned memory that is used again and again."""
 
 import math
-import os
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from itertools import pairwise
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from farm.runtime.copiers import CopierCount, most_copiers
 from farm.runtime.cuda import Stream
 from farm.runtime.layout import Corner, Layout, Slot
 from farm.runtime.memory import DeviceBlock, PinnedBlock, Pool, size_class
@@ -17,8 +18,6 @@ from farm.runtime.padding import pad_into
 from farm.runtime.ports import Shape
 
 SMALL = 128 << 10  # up to here, one more copy costs less than one more call
-_SHARE = 3_000_000  # the least that is worth waking a thread for
-_COPIERS = min(4, os.cpu_count() or 1)
 _PINNED_RESULTS = 256 << 20  # the most that results which the caller keeps may lock in memory
 
 
@@ -31,7 +30,8 @@ class Staging:
         self._host = PinnedBlock(stream.gpu, 0)
         self._small_results = Pool(partial(PinnedBlock, stream.gpu), _PINNED_RESULTS)
         self._results = Pool(partial(PinnedBlock, stream.gpu), _PINNED_RESULTS)
-        self._copiers = ThreadPoolExecutor(_COPIERS, "farm-copy")
+        self._copiers = ThreadPoolExecutor(most_copiers(), "farm-copy")
+        self._counts: dict[tuple[int, np.dtype[Any], np.dtype[Any], bool], CopierCount] = {}
 
     def address(self, layout: Layout, slot: Slot) -> int:
         """Where a tensor lies on the device."""
@@ -60,15 +60,26 @@ class Staging:
             self._stream.fill_with(address + size, corner.pattern, slot.size - size)
         if array.flags.c_contiguous:
             array, pinned = array.reshape(-1), pinned.reshape(-1)
-        count = min(_COPIERS, size // _SHARE, len(array) // 2)
-        if count > 1:
-            self._upload_in_shares(address, pinned, array, count)
-        elif size > SMALL and array.flags.c_contiguous and array.dtype == pinned.dtype:
-            self._stream.upload(address, array.ctypes.data, size)  # the driver overlaps its own two copies
+        if size > SMALL:
+            self._upload_large(address, pinned, array)
         else:
             pinned[...] = array
             self._stream.upload(address, source, size)
         return address
+
+    def _upload_large(self, address: int, pinned: NDArray[Any], array: NDArray[Any]) -> None:
+        size, started = pinned.nbytes, time.perf_counter()
+        kind = size.bit_length(), array.dtype, pinned.dtype, array.flags.c_contiguous
+        if (chooser := self._counts.get(kind)) is None:
+            chooser = self._counts[kind] = CopierCount(size, most_copiers())
+        if (count := min(chooser.count, len(array) // 2)) > 1:
+            self._upload_in_shares(address, pinned, array, count)
+        elif array.flags.c_contiguous and array.dtype == pinned.dtype:
+            self._stream.upload(address, array.ctypes.data, size)  # the driver overlaps its own two copies
+        else:
+            pinned[...] = array
+            self._stream.upload(address, pinned.ctypes.data, size)
+        chooser.record((time.perf_counter() - started) / size)
 
     def _upload_in_shares(self, address: int, pinned: NDArray[Any], array: NDArray[Any], count: int) -> None:
         """One core copies several times slower than the bus. Each sends one half as it copies the next."""

@@ -52,6 +52,13 @@ def test_any_layout_in_memory(load):
             np.testing.assert_array_equal(engine.run({"x": view})["y"], view * 2)
 
 
+def test_a_large_input_arrives_whole_by_any_number_of_threads(load):
+    engine, x = load(DOUBLE, WIDE), random(2000, 1500)
+    for step in range(20):
+        for view in (x + step, (x - step).T):
+            np.testing.assert_array_equal(engine.run({"x": view})["y"], view * 2)
+
+
 def test_a_result_is_never_overwritten_and_outlives_its_engine(load, monkeypatch):
     monkeypatch.setattr(staging, "_PINNED_RESULTS", 8 << 20)
     engine = load(DOUBLE, [{"x": between((512, 512))}, *WIDE])
