@@ -49,6 +49,10 @@ class NoiseModel:
     def precision(self) -> str:
         return max(self._reached, default=self._fine).name
 
+    @property
+    def may_truncate(self) -> bool:
+        return any(format_.may_truncate for format_ in self._reached)
+
     def coarsest(self, tensor: str, among: Sequence[Format] | None = None) -> Format:
         """Of the formats whose errors reach a tensor."""
         reaching = (f for f, names in self._reached.items() if tensor in names and f in (among or [f]))
@@ -110,8 +114,10 @@ class Draws:
         """
         elements = sum(np.size(array) for array in self._exact.values())
         most = next((count for size, count in _MOST_DRAWS if elements <= size), _LEAST_DRAWS)
-        for number in range(max(_LEAST_DRAWS, most // len(strengths))):
-            is_late = number >= 2 and self._seconds > _SECONDS and strengths[0] <= 1
+        is_amplified = strengths[0] > 1
+        kinds = 1 + (is_amplified and self.model.may_truncate)  # each shows flips that the other does not
+        for number in range(kinds * max(_LEAST_DRAWS, most // len(strengths))):
+            is_late = number >= 2 and self._seconds > _SECONDS and not is_amplified
             if is_late and (number, strengths[0]) not in self._made:
                 return
             yield number
