@@ -79,6 +79,7 @@ def in_tf32(path: Path, truncated_share: float, seed: int) -> bytes:
 
 
 def results_of(model: bytes | Path, feeds: list[Results]) -> list[Results]:
+    onnxruntime.set_default_logger_severity(3)  # it warns of each mask that is pasted
     session = onnxruntime.InferenceSession(model)
     names = [output.name for output in session.get_outputs()]
     return [dict(zip(names, session.run(None, feed), strict=True)) for feed in feeds]

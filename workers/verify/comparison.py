@@ -14,8 +14,9 @@ from farm.workers.graph.nodes import Array
 from farm.workers.pipeline.task import BuildTask, Conversion
 from farm.workers.verify.arithmetic import Arithmetic
 from farm.workers.verify.candidates import RUN_AGAIN
-from farm.workers.verify.judging import Finding, Judge
+from farm.workers.verify.judging import Judge
 from farm.workers.verify.noise import Draws, NoiseModel, give_scores
+from farm.workers.verify.outputs import Finding
 from farm.workers.verify.tables import find_tables
 from farm.workers.verify.tolerances import settings
 
