@@ -33,6 +33,8 @@ class Alignment:
         """Whether the changes were seen in the others."""
         if not others:
             return not self.has_any
+        if len(self.dropped) != len(self.added) and all(len(o.dropped) == len(o.added) for o in others):
+            return False  # as in a top k, where another row always takes the place of one that goes
         for own, seen in (
             (self.dropped, [o.dropped for o in others]),
             (self.added, [o.added for o in others]),

@@ -126,6 +126,14 @@ def test_lost_rows_and_another_order_fail(detector, graph, rows):
     assert model.judge(wrong, TIED + 0.02).outcome == "mismatch"
 
 
+def test_a_row_at_the_end_of_a_top_k_may_be_replaced_but_not_lost(detector):
+    model = detector(TOP)
+
+    assert (
+        model.judge({name: own[:-1] for name, own in model.results(TIED).items()}, TIED).outcome == "mismatch"
+    )
+
+
 def test_a_mask_jumps_only_where_its_box_is_at_the_edge_of_a_pixel(detector):
     def with_left_edges(edges):
         boxes = np.column_stack([edges / 1.1, OTHERS["all_boxes"][:, 1:] / 30]).astype("f")
