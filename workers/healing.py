@@ -14,7 +14,7 @@ from farm.workers.convert.repairs.cures import OPTIONAL_REPAIRS
 from farm.workers.convert.repairs.precision.flow import is_matmul
 from farm.workers.convert.repairs.speed import is_among
 from farm.workers.graph.editing import EditedModel
-from farm.workers.graph.nodes import stored_tensor
+from farm.workers.graph.nodes import stored_tensor, with_bodies
 from farm.workers.locate import LOCATE, locate, worst_excess
 from farm.workers.pipeline.driver import Pipeline
 from farm.workers.pipeline.stage import Host, SilentHost
@@ -82,7 +82,7 @@ def _cures(pipeline: Pipeline) -> Iterator[Cure]:
                 yield Cure("without", _names(_widened(around)), repair.name)
         is_half = verdict.verification.precision in ("fp16", "bf16")
         if is_half and not verdict.needs_specialization:
-            yield Cure("fp32", _names(alike))
+            yield Cure("fp32", _names_within(alike))
         if on_gpu and (loops := [n for n in near if _is_counted_loop(n)]):
             yield Cure("unrolled", _names(loops))
         if on_gpu:
@@ -90,11 +90,11 @@ def _cures(pipeline: Pipeline) -> Iterator[Cure]:
     if verdict.needs_specialization:
         yield Cure("unspecialized")
     if culprit and culprit.confirmed and is_half:
-        yield Cure("fp32", _names(around))
-        yield Cure("fp32", _names([*alike, *(node for node in nodes if not is_matmul(node))]))
+        yield Cure("fp32", _names_within(around))
+        yield Cure("fp32", _names_within([*alike, *(node for node in nodes if not is_matmul(node))]))
         last = max((place for place, node in enumerate(nodes) if node.name in culprit.nodes), default=0)
         if 2 * sum(map(is_matmul, nodes[: last + 1])) <= sum(map(is_matmul, nodes)):
-            yield Cure("fp32", _names([*nodes[: last + 1], *around]))
+            yield Cure("fp32", _names_within([*nodes[: last + 1], *around]))
 
 
 def _is_counted_loop(node: ir.Node) -> bool:
@@ -113,6 +113,11 @@ def _widened(nodes: list[ir.Node]) -> list[ir.Node]:
 
 def _names(nodes: list[ir.Node]) -> frozenset[str]:
     return frozenset(node.name or "" for node in nodes)
+
+
+def _names_within(nodes: list[ir.Node]) -> frozenset[str]:
+    """A fault in a body has its If or Loop as the culprit."""
+    return _names([inner for node in nodes for inner in with_bodies(node)])
 
 
 def adopt(attempt: Pipeline, pipeline: Pipeline, note: str) -> None:

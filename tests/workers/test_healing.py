@@ -1,3 +1,5 @@
+import pytest
+
 from farm.records.spec import GraphOptions, VerifyOptions
 from farm.workers.job import run_pipeline
 from tests.support.bundles import OUTSIDER, bundle_task
@@ -28,6 +30,27 @@ def test_an_overflow_is_healed_by_an_fp32_island_at_a_stated_cost(tmp_path):
     assert "the first build failed, and was healed" in found.notes[-1]
     assert {"model.plan", "healed"} <= {file.name for file in (tmp_path / "out").iterdir()}
     assert not (tmp_path / "out" / "reproducer").exists()
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        """sum = ReduceSum<keepdims=0>(x) same = Equal(sum, sum)
+        y = If(same) <then_branch = a () => (float[4, 32] r) { BODY },
+            else_branch = b () => (float[4, 32] n) { n = Neg(x) }>""",
+        """turns = Constant<value_int = 300>()
+        y = Loop(turns, , x) <body = turn (int64 i, bool go, float[4, 32] state)
+            => (bool on, float[4, 32] r) { on = Identity(go) BODY }>""",
+    ],
+)
+def test_a_fault_inside_a_body_is_healed(tmp_path, wrapped):
+    body = "m = MatMul(x, w) " + OVERFLOW.format("m", "r")
+    graph = f"(float[4, 32] x) => (float[4, 32] y) {{ {wrapped.replace('BODY', body)} }}"
+    model = write_model(tmp_path / "model.onnx", graph, w=next(iter(weights().values())))
+
+    result = run_pipeline(make_task(tmp_path / "out", model, graph=GraphOptions(precision="fp16")))
+
+    assert (result.verification.outcome, [cure.name for cure in result.cures]) == ("passed", ["healed-fp32"])
 
 
 def test_without_healing_the_mismatch_stands(tmp_path):
