@@ -79,6 +79,17 @@ SENSITIVE = {
     ),
 }
 
+# Their peaks fit fp16, and most of their squares do not.
+_QUIET = """quiet = Mul(h, k) other = Mul(x, k)
+    [subject] a = Pow(quiet, two) b = Mul(other, other) power = Add(a, b)"""
+_LOUDNESS = {"k": np.logspace(0, -3.5, 6, dtype=F)[:, None], "two": F(2)}
+SQUARES = {
+    "magnitude": around(f"{_QUIET} size = Sqrt(power) r = Div(size, k)", **_LOUDNESS),
+    "log-mel": around(
+        f"{_QUIET} bands = MatMul(power, filters) r = Log(bands)", filters=np.abs(W), **_LOUDNESS
+    ),
+}
+
 SCAN = written(
     """(float[2, 6, 16] x) => (float[2, 16] last, float[6, 2, 16] y) {
         last, y = Scan(start, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],

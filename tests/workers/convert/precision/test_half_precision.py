@@ -10,7 +10,7 @@ from farm.models.graph_protos import graph_protos
 from farm.workers.convert import convert
 from farm.workers.convert.repairs.precision import narrowing
 from farm.workers.job import run_pipeline
-from tests.support.precision_examples import OVERFLOWING, SCAN, SENSITIVE, W, X, around
+from tests.support.precision_examples import OVERFLOWING, SCAN, SENSITIVE, SQUARES, W, X, around
 from tests.support.quantized_examples import EXACT
 from tests.support.rewrites import converted_nodes, floats, written
 from tests.support.tasks import corpus_task
@@ -71,6 +71,24 @@ def test_the_graph_check_sees_what_goes_wrong_without_that(name, tmp_path, monke
     assert outcome(SENSITIVE[name].task(tmp_path, "fp16"), conversion) == "mismatch"
 
 
+@pytest.mark.parametrize("name", SQUARES)
+def test_squares_under_a_root_or_a_logarithm_keep_fp32(name, tmp_path, monkeypatch):
+    task = SQUARES[name].task(tmp_path, "fp16")
+    conversion = convert(task)
+    types = result_types(task, conversion)
+    assert (types["subject"], types["first"]) == (TensorProto.FLOAT, TensorProto.FLOAT16)
+    assert outcome(task, conversion) == "passed"
+
+    monkeypatch.setattr(narrowing, "sensitive_nodes", lambda *_: {})
+    assert outcome(task, convert(task)) == "mismatch"
+
+
+def test_a_square_that_no_root_takes_back_runs_in_fp16(tmp_path):
+    task = around("kept = Relu(h) [subject] r = Mul(kept, kept)").task(tmp_path, "fp16")
+    assert result_types(task, convert(task))["subject"] == TensorProto.FLOAT16
+
+
+@pytest.mark.usefixtures("loops_kept")
 @pytest.mark.parametrize("name", OVERFLOWING)
 def test_nodes_that_overflow_on_the_samples_keep_fp32(name, tmp_path):
     task = OVERFLOWING[name].task(tmp_path, "fp16")

@@ -8,13 +8,14 @@ import onnx_ir as ir
 
 from farm.workers.convert.repairs.precision.flow import MOVES, Flow, float_inputs, float_outputs, is_matmul
 from farm.workers.convert.repairs.precision.slots import FLOATS
-from farm.workers.graph.nodes import Array, input_at, made_by, stored_tensor
+from farm.workers.graph.nodes import Array, input_at, made_by, reachable, stored_tensor
 from farm.workers.graph.weightless import in_memory
 
 
 class Reason(Enum):
     NORMS = "normalizations"
     SUMS = "sums and exponentials"
+    SQUARES = "squares under a root or a logarithm"
     MASKS = "masks and large constants"
     EPSILONS = "nodes with very small constants"
     INDICES = "nodes that compute shapes, positions or roundings"
@@ -33,6 +34,9 @@ _UNBOUNDED = frozenset(
 )
 _WITHOUT_BF16 = frozenset({"ConvTranspose", "GRU", "LSTM", "RNN"})
 _MEANS = frozenset({"ReduceMean", "ReduceSum", "GlobalAveragePool"})
+_KEEP_SQUARES = (
+    MOVES | _MEANS | {"Add", "Clip", "Conv", "Div", "Einsum", "Gemm", "MatMul", "Max", "Mul", "Sum"}
+)
 # However large their input, their result is small.
 _BOUNDING = _NORMS | {"Clip", "Cos", "Erf", "HardSigmoid", "Log", "Sigmoid", "Sign", "Sin", "Softmax", "Tanh"}
 # Inputs where a rounding error in the third digit gives another index, size or angle.
@@ -61,6 +65,7 @@ def sensitive_nodes(flow: Flow, half: ir.DataType) -> dict[ir.Node, Reason]:
     }
     if half == ir.DataType.FLOAT16:
         kinds[Reason.EPSILONS] = _until_mixed(flow, _readers(small))
+        kinds[Reason.SQUARES] = _squares_taken_back(flow)
     else:
         kinds[Reason.KERNELS] = [node for node in flow.nodes if node.op_type in _WITHOUT_BF16]
     reasons: dict[ir.Node, Reason] = {}
@@ -82,6 +87,24 @@ def spelt_out_norms(flow: Flow) -> list[ir.Node]:
         for node in (mean, difference)
     ]
     return centring + _until_mixed(flow, squares)
+
+
+def _squares_taken_back(flow: Flow) -> list[ir.Node]:
+    """As in a magnitude or a log-mel. A square loses what is under 0.008, and the root brings that out."""
+
+    def passes_on(node: ir.Node, reached: set[ir.Value]) -> bool:
+        pure = all(value in reached or value in flow.constants for value in float_inputs(node))
+        return pure and node.op_type in _KEEP_SQUARES
+
+    squared = _spread(flow, (node.outputs[0] for node in flow.nodes if _is_square(node)), passes_on)
+    takers = [node for node in flow.nodes if node.op_type in ("Log", "Sqrt") and node.inputs[0] in squared]
+
+    def sources(value: ir.Value) -> list[ir.Value]:
+        maker = value.producer()
+        return [own for own in maker.inputs if own in squared] if maker else []
+
+    between = reachable((value for node in takers for value in float_inputs(node)), sources)
+    return takers + [maker for value in between if (maker := value.producer())]
 
 
 def _is_square(node: ir.Node) -> bool:
