@@ -189,6 +189,7 @@ def test_shape_tensors_and_scalars_cross_a_cut(tmp_path):
     assert engine.fallbacks == {"part-1": 1, "part-3": 1}
 
 
+@pytest.mark.usefixtures("loops_kept")
 def test_engines_that_follow_one_another_pass_on_their_tensors(tmp_path):
     task = two_loops_task(tmp_path)
     engine = load(task)

@@ -20,6 +20,7 @@ def test_nodes_without_a_kernel_are_found_and_the_rest_is_kept(tmp_path, capsys)
     assert capsys.readouterr().out.count("it does not build") == 1
 
 
+@pytest.mark.usefixtures("loops_kept")
 def test_node_that_fails_only_in_company_starts_the_next_engine(tmp_path):
     result = run_pipeline(two_loops_task(tmp_path))
     assert [part.runs_in for part in result.partition.parts] == ["tensorrt", "tensorrt"]
