@@ -93,6 +93,8 @@ def verdicts(folder: Path, candidates: int, scratch: Path) -> Iterator[tuple[str
     conversion = Conversion(signature=task.spec.signature)
     comparison = Comparison(task, conversion, "engine", Arithmetic("tf32", on_gpu=True))
     for feed, expected, *right in zip(feeds, results_of(model, feeds), *rights, strict=True):
+        if not len(expected["scores"]):
+            continue  # no fault would change it
         case = Case("a sample", feed.copy)
         draws = comparison.draws(case, expected)
         faulty = [(name, wrong) for name, fault in FAULTS.items() if (wrong := fault(right[0]))]

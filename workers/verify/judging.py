@@ -77,12 +77,13 @@ class Judge:
             return flipped
         if error is None:
             return output.wrong_shape()
-        if (
-            isinstance(tolerance, Measured)
-            and tolerance.is_too_wide
-            and tolerance.overall_excess(error) <= LAWLESS
-        ):
-            return output.passed(error, tolerance)
+        if isinstance(tolerance, Measured):
+            excess = tolerance.overall_excess(error)
+            if tolerance.is_too_wide and excess <= LAWLESS:
+                return output.passed(error, tolerance)
+            if excess <= 1 and output.table and output.table.is_vague:
+                found = output.passed(error, tolerance)
+                return output.chaotic(found, "rounding moves its rows too far to pair them all")
         return output.mismatch(error, tolerance)
 
     def _tolerances(self, output: Output, usual: Finding | None) -> Iterator[Tolerance]:

@@ -26,6 +26,8 @@ _MOST_ROWS = 2048  # of one batch item, since each is held against each
 _MOST_WIDTH = 64  # of an output that helps to pair the rows
 _REACH = 1.5 * AMPLIFIED  # of the largest noise, so that amplified draws still pair
 _LIKE = 3
+_VAGUE = 1 / 4  # of a column's peak: with a longer reach, it cannot tell the rows apart
+_WIDENINGS = (1, 4, 16)  # of the search for a faint draw's rows, since some models magnify their rounding
 _FINITE = 1e30
 
 
@@ -88,6 +90,13 @@ class Table:
         """Which of a column's elements are in rows that have one."""
         return np.repeat(pairing.partners >= 0, self._width(name)).reshape(self._expected[name].shape)
 
+    @property
+    def is_vague(self) -> bool:
+        """Whether rounding moves the rows so far that some will get the wrong partner."""
+        reach = self._reach
+        floats = (name for name in self._keys if self._expected[name].dtype.kind not in "iub")
+        return bool(reach and all(reach[n] > _VAGUE * peak(_numbers(self._expected[n])) for n in floats))
+
     @cached_property
     def faint(self) -> float:
         return self._draws.model.faint(self._keys[0])
@@ -95,10 +104,13 @@ class Table:
     @cached_property
     def _reach(self) -> dict[str, float] | None:
         """How far the values of one row may differ, for each output."""
+        return next(filter(None, map(self._measured_reach, _WIDENINGS)), None)
+
+    def _measured_reach(self, widening: float) -> dict[str, float] | None:
         model, largest = self._draws.model, dict.fromkeys(self._keys, 0.0)
         peaks = {name: peak(_numbers(self._expected[name])) for name in largest}
         units = {name: model.coarsest(name).unit * own for name, own in peaks.items()}
-        loose = self._at_least({name: model.loose_reach(name) * own for name, own in peaks.items()})
+        loose = self._at_least({n: widening * model.loose_reach(n) * own for n, own in peaks.items()})
         # Of two opposite errors only one crosses a threshold. Draws take turns to round and to truncate.
         for number in range(2):
             errors: dict[str, list[Array]] = {name: [] for name in largest}

@@ -25,6 +25,14 @@ BATCHED = """(float[2, n] x, float[n, 4] all_boxes, int64[n] classes)
     => (float[2, m, 4] boxes, float[2, m] scores, int64[2, m] labels) <int64[1] k = {41}> {
     s = Sigmoid(x) scores, best = TopK(s, k)
     boxes = Gather(all_boxes, best) labels = Gather(classes, best) }"""
+# The offset makes a rounding error hundreds of times as large as one of the scores' own.
+MAGNIFYING = """(float[n] x, float[n, 4] all_boxes, int64[n] classes)
+    => (float[m, 4] boxes, float[m] scores, int64[m] labels) <int64[1] k = {41}, float offset = {1100}> {
+    far = Add(x, offset) back = Sub(far, offset) s = Sigmoid(back) scores, best = TopK(s, k)
+    boxes = Gather(all_boxes, best) labels = Gather(classes, best) }"""
+VAGUE = MAGNIFYING.replace(
+    "boxes = Gather(all_boxes,", "up = Add(all_boxes, offset) down = Sub(up, offset) boxes = Gather(down,"
+)
 # A mask is pasted at its box's whole pixel.
 MASKED = """(float[n] x, float[n, 4] all_boxes, int64[n] classes, float[400, 256] patterns)
     => (float[m, 4] boxes, float[m] scores, int64[m] labels, float[m, 256] masks)
@@ -94,6 +102,24 @@ def test_ties_excuse_no_fault_in_a_column(detector, graph, x, fault):
 
     assert model.judge(right, x).outcome == "passed"
     assert model.judge(FAULTS[fault](right), x).outcome == "mismatch"
+
+
+def test_rows_are_paired_in_a_model_that_magnifies_its_rounding(detector):
+    model = detector(MAGNIFYING)
+    right = model.results((APART + 1100).astype(np.float16).astype("f") - 1100)
+    right = {name: own[np.lexsort((right["labels"], -right["scores"]))] for name, own in right.items()}
+
+    assert model.judge(right, APART).outcome == "passed"
+    assert model.judge(FAULTS["late labels"](right), APART).outcome == "mismatch"
+
+
+@pytest.mark.parametrize(("graph", "outcome"), [(MAGNIFYING, "mismatch"), (VAGUE, "not-compared")])
+def test_an_odd_row_is_no_verdict_where_rounding_hides_which_row_is_which(detector, graph, outcome):
+    model, x, small = detector(graph), np.float32([9, *APART[1:] - 1]), OTHERS["all_boxes"] / 100
+    results = model.results(x, all_boxes=small)
+    results["scores"][0] -= 0.12
+
+    assert model.judge(results, x, all_boxes=small).outcome == outcome
 
 
 def test_a_column_may_not_change_its_order_alone(detector):
