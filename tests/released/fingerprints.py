@@ -22,6 +22,7 @@ from farm.records.spec import CONVERTER_VERSION, BuilderOptions, GraphOptions
 from farm.settings import Settings
 from farm.submit.preparation import Preparer
 from farm.workers.convert import convert
+from farm.workers.convert.repairs.control_flow import short_loops
 from tests.support import slicing
 from tests.support.custom_cases import CUSTOM_CASES
 from tests.support.flow_cases import FLOW_CASES
@@ -43,6 +44,7 @@ class Case:
     write: Callable  # takes an empty folder, and returns a task
     options: dict = field(default_factory=dict)  # of `Farm.submit`
     release: tuple | None = None  # of TensorRT-RTX, for a repair that only some releases need
+    keeps_loops: bool = False  # for a repair that a Loop needs only if it is too long to write out
 
 
 def all_cases(corpora=()):
@@ -70,7 +72,9 @@ def all_cases(corpora=()):
         ("slicing", sliced, {}, None),
     ):
         cases |= {f"{group}/{name}": Case(made.task, options, release) for name, made in examples.items()}
-    return cases
+    return cases | {
+        f"long-flow/{name}": Case(made.task, keeps_loops=True) for name, made in FLOW_CASES.items()
+    }
 
 
 def versions():
@@ -130,7 +134,10 @@ def _conversion(text_file, task, case):
     builder = BuilderOptions(tf32=case.options.get("tf32", True))
     task = make_task(task.folder, task.model, task.samples, graph=graph, builder=builder)
     api = tensorrt_api.load("rtx")
-    with mock.patch.object(api, "release", case.release or api.release):
+    with (
+        mock.patch.object(api, "release", case.release or api.release),
+        mock.patch.object(short_loops, "_MOST_NODES", 0 if case.keeps_loops else short_loops._MOST_NODES),
+    ):
         conversion = convert(task)
     found = {
         "signature": conversion.signature.to_json(),
