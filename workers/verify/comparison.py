@@ -1,7 +1,6 @@
 """Gather what was found of each output, case by case, and sum that up as a `Verification`."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Literal
 
@@ -10,17 +9,15 @@ from farm.records.results import RULES, Outcome, OutputError, Verification
 from farm.runtime.onnx_session import OnnxRuntimeError
 from farm.workers.cases.making import Case
 from farm.workers.graph.facts import GraphFacts
-from farm.workers.graph.nodes import Array
 from farm.workers.pipeline.task import BuildTask, Conversion
 from farm.workers.verify.arithmetic import Arithmetic
 from farm.workers.verify.candidates import RUN_AGAIN
 from farm.workers.verify.judging import Judge
 from farm.workers.verify.noise import Draws, NoiseModel, give_scores
 from farm.workers.verify.outputs import Finding
-from farm.workers.verify.tables import find_tables
+from farm.workers.verify.tables import Arrays, find_tables
 from farm.workers.verify.tolerances import settings
 
-Arrays = Mapping[str, Array]
 Level = Literal["engine", "graph"]
 
 _TAME = 0.02  # noise up to this share of an output's norm varies little from case to case
@@ -66,9 +63,9 @@ class Comparison:
         spec = self._task.spec
         outputs = {name: expected[name] for name in self._findings}
         tables = find_tables(self.facts, outputs, draws, spec.verify) if draws else []
-        judge = Judge(self.facts, spec.verify, self._precision, draws, max(len(outputs), 1), tables)
+        judge = partial(Judge, self.facts, spec.verify, self._precision, draws, outputs=max(len(outputs), 1))
         # Each of these outputs may be from another run, so their rows need not belong together.
-        judges = {run: replace(judge, tables=()) if run == RUN_AGAIN else judge for run in runs}
+        judges = {run: judge(runs[run], tables=() if run == RUN_AGAIN else tables) for run in runs}
         self._cases += 1
         wrong: dict[str, list[str]] = {}
         for name, findings in self._findings.items():
@@ -79,7 +76,7 @@ class Comparison:
             if visible is not None:
                 self.note(f"output {name} was not compared at the positions that the mask hides")
             found = {
-                run: judges[run].output(name, expected[name], actual, visible, usual)
+                run: judges[run].output(name, expected[name], visible, usual)
                 if name in actual
                 else Finding("mismatch", "it is missing")
                 for run, actual in runs.items()

@@ -10,9 +10,9 @@ from farm.workers.graph.facts import Ranking
 from farm.workers.graph.nodes import Array
 from farm.workers.verify import rows
 from farm.workers.verify.flips import AMPLIFIED, RowJumps, are_ties, without_flips
-from farm.workers.verify.formats import TF32
+from farm.workers.verify.formats import FINITE, TF32
 from farm.workers.verify.noise import Draws, scores_name
-from farm.workers.verify.outputs import FINITE, MASKING, MOSTLY, Finding, Output
+from farm.workers.verify.outputs import MASKING, MOSTLY, Finding, Output
 from farm.workers.verify.tolerances import Fixed, Measured, Tolerance, peak, rms
 
 CHANGED_ROWS = "some rows that nearly tie came, went or changed places"

@@ -10,9 +10,9 @@ import numpy as np
 
 from farm.workers.graph.facts import Ranking
 from farm.workers.graph.nodes import Array
+from farm.workers.verify.formats import NEGLIGIBLE
 
 AMPLIFIED = 5.0
-_NEGLIGIBLE = 1e-30
 _MIXED = 1.5  # an element that several flips move may get this much further than it did in any draw
 
 
@@ -36,7 +36,7 @@ class RowJumps:
     """Rows that jump as a whole, as a mask does when its box moves by a pixel. Arrays have two axes."""
 
     def __init__(self, signal: Array, noises: Sequence[Array], multiple: float) -> None:
-        self._sizes = np.maximum(_norms(signal), _NEGLIGIBLE)
+        self._sizes = np.maximum(_norms(signal), NEGLIGIBLE)
         noise = np.max([np.zeros_like(self._sizes), *map(self._shares, noises)], axis=0)
         self._smooth = multiple * np.maximum(noise, np.median(noise))
         self._furthest = np.zeros_like(noise)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+FINITE = 1e30  # a value this large counts as infinite
+NEGLIGIBLE = 1e-30
+
 
 @dataclass(frozen=True, order=True)
 class Format:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from farm.workers.verify import rows
 from farm.workers.verify.excuses import CHANGED_ROWS, excused
 from farm.workers.verify.noise import Draws
 from farm.workers.verify.outputs import FEW, LAWLESS, Finding, Output
-from farm.workers.verify.tables import Table
+from farm.workers.verify.tables import Pairing, Table
 from farm.workers.verify.tolerances import Fixed, Measured, Tolerance, peak, rms
 
 _DRAWS_FOR_FEW = 4
@@ -22,36 +22,42 @@ _BORROWED = 0.6  # the share of other cases' noise that is granted without a dra
 
 @dataclass(frozen=True)
 class Judge:
-    """For one case."""
+    """For one run of one case."""
 
     facts: GraphFacts
     given: VerifyOptions
     precision: str  # for tolerances that are not measured
     draws: Draws | None  # None where the noise cannot be measured
+    run: Mapping[str, Array]
     outputs: int = 1  # of the model
     tables: Sequence[Table] = ()
 
     def output(
-        self,
-        name: str,
-        expected: Array,
-        run: Mapping[str, Array],
-        visible: Array | None = None,
-        usual: Finding | None = None,
+        self, name: str, expected: Array, visible: Array | None = None, usual: Finding | None = None
     ) -> Finding:
         """An error well within the `usual` noise of other cases passes without a draw."""
-        table, actual = next((own for own in self.tables if name in own.names), None), run[name]
+        actual = self.run[name]
         compared = partial(Output, self.facts, self.given, self.precision, self.draws, name, expected)
         with np.errstate(all="ignore"):
-            if table is None or (pairing := table.pair(run)) is None:
+            if name not in self._paired:
                 return self._judge(compared(actual, visible), usual)
-            # Where rounding does not explain the changes, each row is held to the one in its place.
-            is_reordered = pairing.changes.has_any and table.explains(pairing)
+            table, pairing, is_reordered = self._paired[name]
             if is_reordered and not (np.isnan(actual).any() and not np.isnan(expected).any()):
                 actual, paired = table.in_order(name, actual, pairing), table.with_partners(name, pairing)
                 visible = paired if visible is None else visible & paired
             found = self._judge(compared(actual, visible, table), usual)
             return replace(found, detail=found.detail or CHANGED_ROWS) if is_reordered else found
+
+    @cached_property
+    def _paired(self) -> dict[str, tuple[Table, Pairing, bool]]:
+        """For each column: its table, the run's pairing, and whether its rows go in the expected order."""
+        paired: dict[str, tuple[Table, Pairing, bool]] = {}
+        for table in self.tables:
+            if pairing := table.pair(self.run):
+                # Where rounding does not explain the changes, each row is held to the one in its place.
+                is_reordered = pairing.changes.has_any and table.explains(pairing)
+                paired |= dict.fromkeys(table.names, (table, pairing, is_reordered))
+        return paired
 
     def _judge(self, output: Output, usual: Finding | None) -> Finding:
         if output.has_new_nan():

@@ -21,7 +21,7 @@ from farm.workers.verify.values import as_numbers
 
 Arrays = dict[str, Array]
 
-_SECONDS = 60  # after which a case gets no further draws than the first two
+_SECONDS = 60  # after which a case gets no further draws than the first two, unless they are amplified
 _MOST_DRAWS = ((1 << 17, 16), (1 << 24, 8))  # by the number of elements, since all draws are kept
 _LEAST_DRAWS = 3
 _FAINT = 1 / 64

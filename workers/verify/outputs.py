@@ -8,12 +8,12 @@ from farm.records.results import Outcome
 from farm.records.spec import VerifyOptions
 from farm.workers.graph.facts import GraphFacts
 from farm.workers.graph.nodes import Array
+from farm.workers.verify.formats import FINITE
 from farm.workers.verify.noise import Draws
 from farm.workers.verify.tables import Table
 from farm.workers.verify.tolerances import Measured, Tolerance, peak, rms
 
 MASKING = -1e4  # a value this low, and at the extreme, stands for minus infinity
-FINITE = 1e30
 FEW = 64  # fewer elements than this say little about an output's noise or size
 LAWLESS = 4  # how much further than its noise an output may stray, once rounding has made chaos of it
 MOSTLY = 0.9  # with a larger share of NaN in the reference, the rest proves little

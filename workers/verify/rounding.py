@@ -23,13 +23,12 @@ from farm.workers.graph.nodes import (
     static_shape,
 )
 from farm.workers.verify.arithmetic import Arithmetic, Step
-from farm.workers.verify.formats import FP16, INT8, Format
+from farm.workers.verify.formats import FINITE, FP16, INT8, Format
 from farm.workers.verify.sites import Sites
 
 _TYPE = ir.DataType
 _GAINS = 16  # tensors share this many for each format
 _FEWER_BITS = (0, 2, 4, 6, 1, 3, 5, 7)
-_FINITE = 1e30
 _SCORES_AT = {"ArgMax": 0, "ArgMin": 0, "TopK": 0, "NonMaxSuppression": 1}
 _HALF_SUMS = ("Conv", "ConvTranspose", "Gemm", "MatMul")  # in fp16, TensorRT's kernels also add up in fp16
 _LOGS_OF_SUMS = ("LogSoftmax", "SoftmaxCrossEntropyLoss")
@@ -111,8 +110,8 @@ class Rounding:
             added,
             "Clip",
             add(added, "Cast", value, to=_TYPE.FLOAT) if is_double else value,
-            -_FINITE,
-            _FINITE,
+            -FINITE,
+            FINITE,
         )
         roundings = self._roundings(value.producer()) if format_ == FP16 else 1
         strength = next(gain) if roundings == 1 else add(added, "Mul", next(gain), math.sqrt(roundings))
@@ -148,7 +147,7 @@ class Rounding:
         else:
             size = add("Div", add("Max", high, add("Neg", low)), step.codes if step else 127.0)
             size = add("Min", step.size, add("Mul", size, _COARSEST)) if step else size
-        size, kept = add("Mul", add("Max", size, 1 / _FINITE), stretch), x
+        size, kept = add("Mul", add("Max", size, 1 / FINITE), stretch), x
         if step and step.ends:
             least = add("Min", step.ends[0], add("Mul", low, _LEAST_KEPT))
             kept = add("Clip", x, least, add("Max", step.ends[1], add("Mul", high, _LEAST_KEPT)))
@@ -182,7 +181,7 @@ class Rounding:
         added: list[ir.Node] = []
         add = self._edited.node
         size = add(
-            added, "Mul", add(added, "Clip", add(added, "Abs", scores), 1e-20, _FINITE), self._tie_breaker
+            added, "Mul", add(added, "Clip", add(added, "Abs", scores), 1e-20, FINITE), self._tie_breaker
         )
         jitter = add(added, "Mul", add(added, "RandomUniformLike", scores, seed=0.0), size)
         node.replace_input_with(index, add(added, "Add", scores, jitter))

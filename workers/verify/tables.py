@@ -12,15 +12,15 @@ from functools import cached_property
 import numpy as np
 
 from farm.records.spec import VerifyOptions
-from farm.workers.graph.facts import GraphFacts
+from farm.workers.graph.facts import GraphFacts, Shape
 from farm.workers.graph.nodes import Array
 from farm.workers.verify.flips import AMPLIFIED
+from farm.workers.verify.formats import FINITE, NEGLIGIBLE
 from farm.workers.verify.noise import Draws
 from farm.workers.verify.rows import Alignment
 from farm.workers.verify.tolerances import peak, rms
 
 Arrays = Mapping[str, Array]
-Shape = tuple[int, ...]
 
 _MOST_ROWS = 2048  # of one batch item, since each is held against each
 _MOST_WIDTH = 64  # of an output that helps to pair the rows
@@ -28,7 +28,6 @@ _REACH = 1.5 * AMPLIFIED  # of the largest noise, so that amplified draws still 
 _LIKE = 3
 _VAGUE = 1 / 4  # of a column's peak: with a longer reach, it cannot tell the rows apart
 _WIDENINGS = (1, 4, 16)  # of the search for a faint draw's rows, since some models magnify their rounding
-_FINITE = 1e30
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,8 @@ class Table:
         self.names, self._rows = names, rows
         self._expected, self._draws, self._given = expected, draws, given
         self._keys = [name for name in names if self._width(name) <= _MOST_WIDTH]
+        self._floats = [name for name in self._keys if expected[name].dtype.kind not in "iub"]
+        self._peaks = {name: peak(_numbers(expected[name])) for name in self._keys}
         self._pairings: dict[tuple[int, float], Pairing | None] = {}
 
     def pair(self, arrays: Arrays) -> Pairing | None:
@@ -94,8 +95,7 @@ class Table:
     def is_vague(self) -> bool:
         """Whether rounding moves the rows so far that some will get the wrong partner."""
         reach = self._reach
-        floats = (name for name in self._keys if self._expected[name].dtype.kind not in "iub")
-        return bool(reach and all(reach[n] > _VAGUE * peak(_numbers(self._expected[n])) for n in floats))
+        return bool(reach and all(reach[name] > _VAGUE * self._peaks[name] for name in self._floats))
 
     @cached_property
     def faint(self) -> float:
@@ -107,8 +107,7 @@ class Table:
         return next(filter(None, map(self._measured_reach, _WIDENINGS)), None)
 
     def _measured_reach(self, widening: float) -> dict[str, float] | None:
-        model, largest = self._draws.model, dict.fromkeys(self._keys, 0.0)
-        peaks = {name: peak(_numbers(self._expected[name])) for name in largest}
+        model, peaks, largest = self._draws.model, self._peaks, dict.fromkeys(self._keys, 0.0)
         units = {name: model.coarsest(name).unit * own for name, own in peaks.items()}
         loose = self._at_least({n: widening * model.loose_reach(n) * own for n, own in peaks.items()})
         # Of two opposite errors only one crosses a threshold. Draws take turns to round and to truncate.
@@ -128,9 +127,7 @@ class Table:
         """Integers may be rounded coordinates, and the user's own tolerances may be wider than the noise."""
         atol, rtol = self._given.atol or 0, self._given.rtol or 0
         return {
-            name: 1
-            if self._expected[name].dtype.kind in "iub"
-            else max(own, atol + rtol * peak(_numbers(self._expected[name])), 1 / _FINITE)
+            name: max(own, atol + rtol * self._peaks[name], NEGLIGIBLE) if name in self._floats else 1
             for name, own in reach.items()
         }
 
@@ -222,7 +219,7 @@ def _nearest(wanted: Array, got: Array) -> Array:
 def _numbers(array: Array) -> Array:
     """What is not finite is judged later, once it has a partner."""
     numbers = array.astype(np.float64)
-    return np.where(np.abs(numbers) < _FINITE, numbers, 0)
+    return np.where(np.abs(numbers) < FINITE, numbers, 0)
 
 
 def _but(shape: Shape, axis: int) -> Shape:

@@ -10,7 +10,7 @@ import numpy as np
 
 from farm.records.spec import VerifyOptions
 from farm.workers.graph.nodes import Array
-from farm.workers.verify.formats import FP16, Format
+from farm.workers.verify.formats import FP16, NEGLIGIBLE, Format
 
 _MULTIPLE = 2.5  # of the noise's norm; a single element may be off by twice as many of the noise's largest
 # The largest of many draws is well above the usual one where the noise has few directions, as in a
@@ -18,7 +18,6 @@ _MULTIPLE = 2.5  # of the noise's norm; a single element may be off by twice as 
 _OF_THE_LARGEST_DRAW = 0.8
 _TOO_WIDE = 0.65  # a tolerance of this share of an output's norm would let nearly anything pass
 _SUBNORMAL_FP16 = 2.0**-25
-_NEGLIGIBLE = 1e-30
 _MOST_SLICES = 256
 _LEAST_SLICE = 16
 # For --rtol without --atol and the reverse, and where noise cannot be measured. atol is in units of the
@@ -54,7 +53,7 @@ class Fixed:
         return np.asarray(self.atol + self.rtol * np.abs(self.expected))
 
     def excess(self, error: Array) -> float:
-        return float((np.abs(error) / np.maximum(self.reach, _NEGLIGIBLE)).max(initial=0))
+        return float((np.abs(error) / np.maximum(self.reach, NEGLIGIBLE)).max(initial=0))
 
 
 def settings(given: VerifyOptions, precision: str) -> tuple[float, float]:
@@ -77,7 +76,7 @@ class Measured:
 
     def __post_init__(self) -> None:
         # No draw is needed to know that the output itself is rounded.
-        least = _SUBNORMAL_FP16 if self.held_in == FP16 else _NEGLIGIBLE
+        least = _SUBNORMAL_FP16 if self.held_in == FP16 else NEGLIGIBLE
         self.scale = rms(self.expected)
         self.norm = max(self.norm, self.held_in.unit * self.scale / 2, least)
         self.largest = max(self.largest, self.held_in.unit * peak(self.expected), least)
