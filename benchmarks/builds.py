@@ -27,7 +27,7 @@ from benchmarks import workloads
 from benchmarks.history import measure_history
 from benchmarks.workloads import ENVIRONMENT, FARM, Build, run, run_under_xargs
 from farm import Farm
-from farm.host.machine import usable_cores
+from farm.host.resources import usable_cores
 from tests.support.embedded import pool_processes
 from tests.support.fleet import until
 from tests.support.servers import Redis

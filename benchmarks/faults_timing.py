@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.faults import BUILD, real_fleet
-from farm.host.machine import usable_cores
+from farm.host.resources import usable_cores
 from tests.support.embedded import pool_processes
 from tests.support.fleet import Fleet, finish, send, until
 

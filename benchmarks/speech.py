@@ -18,7 +18,7 @@ import numpy as np
 import onnxruntime
 
 from farm import Engine, Farm
-from farm.host.machine import usable_cores
+from farm.host.resources import usable_cores
 from farm.models.source import locate_model
 
 MODELS = {

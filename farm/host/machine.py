@@ -82,25 +82,6 @@ def gpus_in(nvml: Any) -> list[Gpu]:
     return gpus
 
 
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
-    quota = _cgroup_limit("cpu.max")
-    return max(1, min(cores, round(quota[0] / quota[1]))) if quota else cores
-
-
-def usable_memory() -> int:
-    import psutil
-
-    return min([psutil.virtual_memory().available, *_cgroup_limit("memory.max")])
-
-
-def _cgroup_limit(name: str) -> list[int]:
-    try:
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    except (OSError, ValueError):  # no container, or the limit is "max"
-        return []
-
-
 def _plugin_digest(library: Path) -> str:
     with on_os_error(f"cannot read the plugin library {library}", "correct FARM_PLUGINS"):
         return hash_file(library).sha256

@@ -1,7 +1,8 @@
 """Find by trial how many threads copy a large input fastest, since that differs from host to host."""
 
-import os
 import statistics
+
+from farm.host.resources import usable_cores
 
 _COUNTS = (4, 8, 16, 2, 1)  # in the order that they are tried
 _LEAST_SHARE = 500_000  # bytes
@@ -10,7 +11,7 @@ _FASTER = 0.9  # a smaller gain is not worth more of the caller's cores
 
 
 def most_copiers() -> int:
-    return min(max(_COUNTS), len(os.sched_getaffinity(0)))
+    return min(max(_COUNTS), usable_cores())
 
 
 class CopierCount:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from farm.host.resources import usable_cores
+
 _MAX_THREADS = 8  # other builds run beside this one
 _REASON_LENGTH = 240
 # What onnxruntime puts before the cause: a status, and places in its own source.
@@ -37,8 +39,6 @@ class OnnxSession:
         # Each part has its own threads, and those that spun would take the cores of the next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if as_written:
-            from farm.host.machine import usable_cores
-
             # Fusions change results (quantized ones most), and have had bugs of their own.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.enable_cpu_mem_arena = False

@@ -30,7 +30,8 @@ class Staging:
         self._host = PinnedBlock(stream.gpu, 0)
         self._small_results = Pool(partial(PinnedBlock, stream.gpu), _PINNED_RESULTS)
         self._results = Pool(partial(PinnedBlock, stream.gpu), _PINNED_RESULTS)
-        self._copiers = ThreadPoolExecutor(most_copiers(), "farm-copy")
+        self._most_copiers = most_copiers()
+        self._copiers = ThreadPoolExecutor(self._most_copiers, "farm-copy")
         self._counts: dict[tuple[int, np.dtype[Any], np.dtype[Any], bool], CopierCount] = {}
 
     def address(self, layout: Layout, slot: Slot) -> int:
@@ -71,7 +72,7 @@ class Staging:
         size, started = pinned.nbytes, time.perf_counter()
         kind = size.bit_length(), array.dtype, pinned.dtype, array.flags.c_contiguous
         if (chooser := self._counts.get(kind)) is None:
-            chooser = self._counts[kind] = CopierCount(size, most_copiers())
+            chooser = self._counts[kind] = CopierCount(size, self._most_copiers)
         if (count := min(chooser.count, len(array) // 2)) > 1:
             self._upload_in_shares(address, pinned, array, count)
         elif array.flags.c_contiguous and array.dtype == pinned.dtype:

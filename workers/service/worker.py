@@ -10,7 +10,7 @@ from pathlib import Path
 from farm.db import waiting
 from farm.db.database import Database
 from farm.errors import FarmError
-from farm.host import machine
+from farm.host import resources
 from farm.records.capabilities import Capabilities, Gpu, Route
 from farm.records.spec import Blob
 from farm.records.targets import Flavour
@@ -62,9 +62,9 @@ class Worker:
         self.name = f"{socket.gethostname()}-{secrets.token_hex(2)}"
         self.database = Database(settings)
         self.admission = Admission(
-            settings.home, settings.memory or int(machine.usable_memory() * _SHARE_OF_MEMORY)
+            settings.home, settings.memory or int(resources.usable_memory() * _SHARE_OF_MEMORY)
         )
-        self.groups = plan_groups(capabilities, settings.concurrency or machine.usable_cores())
+        self.groups = plan_groups(capabilities, settings.concurrency or resources.usable_cores())
         self.health = Health(settings.lease_seconds)
 
     @property
